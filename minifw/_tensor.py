@@ -1,0 +1,550 @@
+"""Tensor: core's data with PyTorch's methods. Most methods are the functions in `minifw.ops`."""
+
+from __future__ import annotations
+
+import builtins
+import copy
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Self, overload
+
+import numpy as np
+
+from minifw._printing import describe_tensor
+from minifw.core import dtypes, host
+from minifw.core.device import DeviceLike
+from minifw.core.device import device as Device
+from minifw.core.dtypes import Array
+from minifw.core.layout import Size, check_dim
+from minifw.core.state import Mode, interrupt_trace, state
+from minifw.core.storage import Storage
+from minifw.core.tape import Edge, Hook, Leaf, Record, RemovableHandle
+from minifw.core.tensor_base import TensorBase, wrap
+from minifw.ops import (
+    activations,
+    arithmetic,
+    comparison,
+    conversion,
+    creation,
+    gathering,
+    gradients,
+    indexing,
+    joining,
+    random,
+    reductions,
+    unary,
+    views,
+    writes,
+)
+from minifw.ops import matmul as products
+from minifw.ops import softmax as softmaxes
+from minifw.ops.elementwise import TensorLike
+
+
+def _operator(
+    function: Callable[[Any, Any], Tensor], *, reflected: bool = False
+) -> Callable[[Tensor, Any], Tensor]:
+    """An operator method, which leaves operands that it does not know to their own methods."""
+
+    def method(self: Tensor, other: Any) -> Tensor:
+        if not isinstance(other, TensorBase | int | float | np.number | np.bool_):
+            return NotImplemented  # type: ignore[no-any-return]
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+def _cast(element: dtypes.dtype) -> Callable[[Tensor], Tensor]:
+    return lambda self: self.to(element)
+
+
+class Tensor(TensorBase):
+    """A strided array on a device, which can record its history."""
+
+    __array_ufunc__ = None  # so that `numpy_scalar * tensor` comes to our __rmul__
+
+    def __init__(self, *data: Any) -> None:
+        """`Tensor([1, 2])` holds float32 values. `Tensor(2, 3)` is unwritten."""
+        if len(data) == 1 and not isinstance(data[0], int | Size):
+            self._become(creation.as_tensor(data[0], dtypes.float32))
+        else:
+            self._become(creation.empty(*data or (0,)))
+
+    def _become(self, other: Tensor) -> None:
+        self._storage, self._layout, self._offset = other._storage, other._layout, other._offset
+        self._edge = self._leaf = self._base = self._base_edge = None
+
+    # Layout
+
+    @property
+    def shape(self) -> Size:
+        return Size(self._layout.shape)
+
+    @property
+    def ndim(self) -> builtins.int:
+        return len(self._layout.shape)
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self._layout.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._storage.backend.device
+
+    @property
+    def is_cuda(self) -> builtins.bool:
+        return self.device.type == "cuda"
+
+    @property
+    def T(self) -> Tensor:
+        return self.permute(range(self.ndim)[::-1])
+
+    @property
+    def mT(self) -> Tensor:
+        if self.ndim < 2:
+            raise RuntimeError(f"mT: expected a matrix or a batch of them, not shape {self.shape}.")
+        return self.transpose(-2, -1)
+
+    @overload
+    def size(self, dim: None = None) -> Size: ...
+    @overload
+    def size(self, dim: builtins.int) -> builtins.int: ...
+    def size(self, dim: builtins.int | None = None) -> Size | builtins.int:
+        return self.shape if dim is None else self._layout.shape[check_dim("size", dim, self.ndim)]
+
+    def stride(self, dim: builtins.int | None = None) -> Any:
+        strides = self._layout.strides
+        return strides if dim is None else strides[check_dim("stride", dim, self.ndim)]
+
+    def storage_offset(self) -> builtins.int:
+        if state.tracer is not None:
+            state.tracer.pin(self._storage)
+        return self._offset
+
+    def data_ptr(self) -> builtins.int:
+        interrupt_trace("it reads a tensor's address")
+        return self._pointer
+
+    def is_contiguous(self) -> builtins.bool:
+        return self._layout.is_contiguous
+
+    def is_floating_point(self) -> builtins.bool:
+        return self._layout.dtype.is_floating_point
+
+    def dim(self) -> builtins.int:
+        return self.ndim
+
+    def numel(self) -> builtins.int:
+        return self._layout.numel
+
+    nelement = numel
+
+    def element_size(self) -> builtins.int:
+        return self._layout.dtype.itemsize
+
+    def __len__(self) -> builtins.int:
+        if not self.ndim:
+            raise TypeError("len() of a 0-d tensor")
+        return self._layout.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.ndim:
+            raise TypeError("iteration over a 0-d tensor")
+        return iter(self.unbind())
+
+    # History
+
+    @property
+    def requires_grad(self) -> builtins.bool:
+        return self._current_edge() is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: builtins.bool) -> None:
+        if wanted == self.requires_grad:
+            return
+        if not self.is_leaf:
+            raise RuntimeError("requires_grad can only be changed on a leaf. Use .detach() first.")
+        if not self.is_floating_point():
+            raise RuntimeError(f"only floating point tensors can require grad, not {self.dtype}.")
+        leaf = self._own_leaf()
+        leaf.accumulates = wanted
+        self._edge, self._base = (leaf, 0) if wanted else None, None
+
+    def requires_grad_(self, requires_grad: builtins.bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad_fn(self) -> Record | None:
+        edge = self._current_edge()
+        return None if edge is None or isinstance(edge[0], Leaf) else edge[0]
+
+    @property
+    def is_leaf(self) -> builtins.bool:
+        return self.grad_fn is None
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self._own_leaf().grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is not None:
+            given, own = ((x.shape, x.dtype, x.device) for x in (grad, self))
+            if given != own:
+                raise RuntimeError(
+                    f"grad: cannot assign a gradient of {given} to a tensor of {own}."
+                )
+        self._own_leaf().grad = grad
+
+    @property
+    def data(self) -> Tensor:
+        """The same elements with no history. Writes through it escape autograd's check."""
+        alias = self._alias()
+        alias._unwatched = True
+        return alias
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if self.requires_grad and not values.is_floating_point():
+            raise RuntimeError(f"a tensor that requires grad cannot hold {values.dtype} data.")
+        self._storage, self._layout, self._offset = values._storage, values._layout, values._offset
+        self._base = None
+        if self._leaf is not None:
+            self._leaf.layout = self._layout
+
+    def detach(self) -> Tensor:
+        return self._alias()
+
+    def register_hook(self, hook: Hook) -> RemovableHandle:
+        """Call `hook` with this tensor's gradient. What it returns replaces the gradient."""
+        edge = self._current_edge()
+        if edge is None:
+            raise RuntimeError("cannot register a hook on a tensor that doesn't require grad.")
+        return RemovableHandle(*edge, hook)
+
+    def retain_grad(self) -> None:
+        """Fill `.grad` in backward although this is not a leaf."""
+        if "_retainer" in vars(self) or (self.is_leaf and self.requires_grad):
+            return
+        leaf = weakref.ref(self._own_leaf())
+        self._retainer = self.register_hook(lambda grad: (kept := leaf()) and kept.accumulate(grad))
+
+    def _own_leaf(self) -> Leaf:
+        if self._leaf is None:
+            self._leaf = Leaf(self._layout)
+        return self._leaf
+
+    def _clear_grad(self, set_to_none: builtins.bool) -> None:
+        if set_to_none:
+            self.grad = None
+        elif (grad := self.grad) is not None:
+            self.grad = grad.detach().zero_() if grad.requires_grad else grad.zero_()
+
+    def _set_history(self, edge: Edge | None) -> None:
+        self._edge = edge
+        if retainer := vars(self).pop("_retainer", None):
+            retainer.remove()
+            self.retain_grad()
+
+    def _edge_through(self, base: Tensor) -> Edge | None:
+        with Mode(grad_enabled=True):
+            return views.window_of(base, self._layout, self._offset - base._offset)._edge
+
+    backward = gradients.backward_from
+
+    # Values
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise RuntimeError(f"a Tensor with {self.numel()} elements is not one number.")
+        return host.to_array(self).item()
+
+    def tolist(self) -> Any:
+        return host.to_array(self).tolist()
+
+    def numpy(self, *, force: builtins.bool = False) -> Array:
+        """An array that shares this CPU tensor's memory."""
+        if self.requires_grad and state.grad_enabled and not force:
+            raise RuntimeError("numpy: the tensor requires grad. Use tensor.detach().numpy().")
+        if self.device.type != "cpu" and not force:
+            raise TypeError(f"numpy: the tensor is on {self.device}. Use tensor.cpu().numpy().")
+        return host.to_array(self)
+
+    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __bool__(self) -> builtins.bool:
+        if self.numel() != 1:
+            raise RuntimeError(
+                f"the truth of a Tensor with {self.numel()} elements is ambiguous. "
+                "Use .any() or .all()."
+            )
+        return builtins.bool(self.item())
+
+    def __int__(self) -> builtins.int:
+        return builtins.int(self.item())
+
+    def __float__(self) -> builtins.float:
+        return builtins.float(self.item())
+
+    def __index__(self) -> builtins.int:
+        if self.is_floating_point() or self.numel() != 1:
+            raise TypeError("only integer tensors of a single element can be used as an index")
+        return builtins.int(self.item())
+
+    def __contains__(self, value: TensorLike) -> builtins.bool:
+        return builtins.bool(self.eq(value).any())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
+
+    def __repr__(self) -> str:
+        return describe_tensor(self)
+
+    def __hash__(self) -> builtins.int:
+        return id(self)
+
+    def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
+        if not self.is_leaf:
+            raise RuntimeError("only leaves can be deep-copied. Use .detach().clone().")
+        interrupt_trace("it deep-copies a tensor")
+        source = self._storage
+        if id(source) not in memo:  # tensors that share a storage still do
+            backend = source.backend
+            memo[id(source)] = Storage(backend, source.nbytes, *backend.allocate(source.nbytes))
+            backend.copy(memo[id(source)].pointer, source.pointer, source.nbytes)
+        result = object.__new__(type(self))
+        result._become(wrap(memo[id(source)], self._layout, self._offset))
+        result.requires_grad = self.requires_grad
+        result.grad = copy.deepcopy(self.grad, memo)
+        vars(result).update(copy.deepcopy(vars(self), memo))
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values = np.array(host.to_array(self))
+        return _unpickle, (type(self), values, str(self.device), self.requires_grad)
+
+    # Conversion
+
+    to = conversion.to
+    clone = conversion.clone
+    contiguous = conversion.contiguous
+    _copied_as = conversion.copied_as
+
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.to(other)
+
+    def cpu(self) -> Tensor:
+        return self.to("cpu")
+
+    def cuda(self, device: DeviceLike | None = None, non_blocking: builtins.bool = False) -> Tensor:
+        return self.to("cuda" if device is None else device)
+
+    bool = _cast(dtypes.bool)
+    int = _cast(dtypes.int32)
+    long = _cast(dtypes.int64)
+    half = _cast(dtypes.float16)
+    bfloat16 = _cast(dtypes.bfloat16)
+    float = _cast(dtypes.float32)
+    double = _cast(dtypes.float64)
+
+    # Operators
+
+    __add__, __radd__ = _operator(arithmetic.ADD), _operator(arithmetic.ADD, reflected=True)
+    __sub__, __rsub__ = _operator(arithmetic.SUB), _operator(arithmetic.SUB, reflected=True)
+    __mul__, __rmul__ = _operator(arithmetic.MUL), _operator(arithmetic.MUL, reflected=True)
+    __truediv__ = _operator(arithmetic.DIV)
+    __rtruediv__ = _operator(arithmetic.DIV, reflected=True)
+    __floordiv__ = _operator(arithmetic.FLOOR_DIVIDE)
+    __rfloordiv__ = _operator(arithmetic.FLOOR_DIVIDE, reflected=True)
+    __mod__ = _operator(arithmetic.REMAINDER)
+    __rmod__ = _operator(arithmetic.REMAINDER, reflected=True)
+    __pow__, __rpow__ = _operator(arithmetic.pow), _operator(arithmetic.pow, reflected=True)
+    __and__ = __rand__ = _operator(comparison.BITWISE_AND)
+    __or__ = __ror__ = _operator(comparison.BITWISE_OR)
+    __xor__ = __rxor__ = _operator(comparison.BITWISE_XOR)
+    __eq__ = _operator(comparison.EQ)  # type: ignore[assignment]
+    __ne__ = _operator(comparison.NE)  # type: ignore[assignment]
+    __lt__, __gt__ = _operator(comparison.LT), _operator(comparison.LT, reflected=True)
+    __le__, __ge__ = _operator(comparison.LE), _operator(comparison.LE, reflected=True)
+    __matmul__ = products.matmul
+    __neg__ = unary.neg
+    __abs__ = unary.abs
+    __invert__ = comparison.bitwise_not
+    __getitem__ = indexing.getitem
+    __setitem__ = indexing.setitem
+    __iadd__ = writes.add_
+    __isub__ = writes.sub_
+    __imul__ = writes.mul_
+    __itruediv__ = writes.div_
+    __ifloordiv__ = writes.floor_divide_
+    __imod__ = writes.remainder_
+    __ipow__ = writes.pow_
+    __iand__ = writes.bitwise_and_
+    __ior__ = writes.bitwise_or_
+    __ixor__ = writes.bitwise_xor_
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def where(self, condition: Tensor, other: TensorLike) -> Tensor:
+        return comparison.where(condition, self, other)
+
+    # Ops, by family
+
+    as_strided = views.as_strided
+    chunk = views.chunk
+    expand = views.expand
+    expand_as = views.expand_as
+    flatten = views.flatten
+    movedim = views.movedim
+    narrow = views.narrow
+    permute = views.permute
+    reshape = views.reshape
+    reshape_as = views.reshape_as
+    select = views.select
+    split = views.split
+    squeeze = views.squeeze
+    t = views.t
+    transpose = views.transpose
+    unbind = views.unbind
+    unflatten = views.unflatten
+    unsqueeze = views.unsqueeze
+    view = views.view
+    view_as = views.view_as
+
+    new_empty = creation.new_empty
+    new_full = creation.new_full
+    new_ones = creation.new_ones
+    new_zeros = creation.new_zeros
+
+    add = arithmetic.add
+    addcdiv = arithmetic.addcdiv
+    addcmul = arithmetic.addcmul
+    clamp = arithmetic.clamp
+    clamp_max = arithmetic.clamp_max
+    clamp_min = arithmetic.clamp_min
+    div = arithmetic.div
+    floor_divide = arithmetic.floor_divide
+    lerp = arithmetic.lerp
+    maximum = arithmetic.maximum
+    minimum = arithmetic.minimum
+    mul = arithmetic.mul
+    pow = arithmetic.pow
+    remainder = arithmetic.remainder
+    square = arithmetic.square
+    sub = arithmetic.sub
+
+    abs = unary.abs
+    ceil = unary.ceil
+    cos = unary.cos
+    erf = unary.erf
+    exp = unary.exp
+    expm1 = unary.expm1
+    floor = unary.floor
+    log = unary.log
+    log1p = unary.log1p
+    neg = unary.neg
+    reciprocal = unary.reciprocal
+    round = unary.round
+    rsqrt = unary.rsqrt
+    sigmoid = unary.sigmoid
+    sign = unary.sign
+    sin = unary.sin
+    sqrt = unary.sqrt
+    tanh = unary.tanh
+
+    relu = activations.relu
+
+    log_softmax = softmaxes.log_softmax
+    softmax = softmaxes.softmax
+
+    allclose = comparison.allclose
+    bitwise_and = comparison.bitwise_and
+    bitwise_not = comparison.bitwise_not
+    bitwise_or = comparison.bitwise_or
+    bitwise_xor = comparison.bitwise_xor
+    eq = comparison.eq
+    equal = comparison.equal
+    ge = comparison.ge
+    gt = comparison.gt
+    isclose = comparison.isclose
+    isfinite = comparison.isfinite
+    isinf = comparison.isinf
+    isnan = comparison.isnan
+    le = comparison.le
+    logical_and = comparison.logical_and
+    logical_not = comparison.logical_not
+    logical_or = comparison.logical_or
+    logical_xor = comparison.logical_xor
+    lt = comparison.lt
+    masked_fill = comparison.masked_fill
+    ne = comparison.ne
+
+    all = reductions.all
+    amax = reductions.amax
+    amin = reductions.amin
+    any = reductions.any
+    argmax = reductions.argmax
+    argmin = reductions.argmin
+    logsumexp = reductions.logsumexp
+    max = reductions.max
+    mean = reductions.mean
+    min = reductions.min
+    norm = reductions.norm
+    std = reductions.std
+    sum = reductions.sum
+    sum_to_size = reductions.sum_to_size
+    var = reductions.var
+
+    bmm = products.bmm
+    dot = products.dot
+    matmul = products.matmul
+    mm = products.mm
+    outer = products.outer
+
+    flip = joining.flip
+    repeat = joining.repeat
+    repeat_interleave = joining.repeat_interleave
+    tril = joining.tril
+    triu = joining.triu
+
+    gather = gathering.gather
+    index_select = gathering.index_select
+    scatter = gathering.scatter
+    scatter_ = gathering.scatter_
+    scatter_add = gathering.scatter_add
+    scatter_add_ = gathering.scatter_add_
+
+    nonzero = indexing.nonzero
+
+    add_ = writes.add_
+    addcdiv_ = writes.addcdiv_
+    addcmul_ = writes.addcmul_
+    clamp_ = writes.clamp_
+    copy_ = writes.copy_
+    div_ = writes.div_
+    exp_ = writes.exp_
+    fill_ = writes.fill_
+    lerp_ = writes.lerp_
+    masked_fill_ = writes.masked_fill_
+    mul_ = writes.mul_
+    neg_ = writes.neg_
+    pow_ = writes.pow_
+    sqrt_ = writes.sqrt_
+    sub_ = writes.sub_
+    zero_ = writes.zero_
+
+    normal_ = random.normal_
+    uniform_ = random.uniform_
+
+
+TensorBase._concrete = Tensor
+
+
+def _unpickle(kind: type[Tensor], values: Array, device: str, requires_grad: bool) -> Tensor:
+    result = object.__new__(kind)
+    result._become(creation.tensor(values, device=device))
+    return result.requires_grad_(requires_grad)

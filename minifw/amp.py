@@ -1,0 +1,5 @@
+"""Mixed precision."""
+
+from minifw.core.modes import autocast
+
+__all__ = ["autocast"]

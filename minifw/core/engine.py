@@ -1,0 +1,141 @@
+"""Backward: run the tape's records from the latest to the earliest, freeing them on the way."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from minifw.core.layout import Layout
+from minifw.core.state import Mode, state
+from minifw.core.tape import Edge, Leaf, Record
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+def count_consumers(roots: Iterable[Edge], stop: Collection[Record] = ()) -> dict[Record, int]:
+    """Every record that the roots reach, with the number of edges that lead to it."""
+    counts = {record: 0 for record, _ in roots}
+    unvisited = list(counts)
+    while unvisited:
+        record = unvisited.pop()
+        for edge in () if record in stop else record.edges:
+            if edge is not None:
+                if edge[0] not in counts:
+                    counts[edge[0]] = 0
+                    unvisited.append(edge[0])
+                counts[edge[0]] += 1
+    return counts
+
+
+def _leading_to(targets: Collection[Edge], records: Iterable[Record]) -> set[Record]:
+    """The records whose backward contributes to a target."""
+    consumers: dict[Record, list[Record]] = {}
+    unvisited = []
+    for record in records:
+        for edge in filter(None, record.edges):
+            consumers.setdefault(edge[0], []).append(record)
+            if edge in targets:
+                unvisited.append(record)
+    found: set[Record] = set()
+    while unvisited:
+        record = unvisited.pop()
+        if record not in found:
+            found.add(record)
+            unvisited += consumers.get(record, ())
+    return found
+
+
+def _queued(record: Record) -> tuple[bool, int, Record]:
+    """Latest first, but leaves before all, so that their gradients do not wait in memory."""
+    return bool(record.edges), -record.sequence, record
+
+
+def _fit(grad: Tensor, layout: Layout) -> Tensor:
+    """Undo broadcasting and promotion, once, so that no gradient rule has to."""
+    if grad._layout.shape != layout.shape:
+        grad = grad.sum_to_size(layout.shape)
+    return grad if grad._layout.dtype is layout.dtype else grad.to(layout.dtype)
+
+
+def _apply_hooks(record: Record, grads: list[Tensor | None]) -> None:
+    for output, hook in record.hooks:
+        grad = grads[output]
+        if grad is not None and (changed := hook(grad)) is not None:
+            if (changed.shape, changed.dtype) != (grad.shape, grad.dtype):
+                raise RuntimeError(
+                    f"a hook turned a gradient of {grad.shape}, {grad.dtype} "
+                    f"into one of {changed.shape}, {changed.dtype}."
+                )
+            grads[output] = changed
+
+
+def run_backward(
+    roots: Sequence[tuple[Edge, Tensor]],
+    targets: Collection[Edge] | None = None,
+    *,
+    retain_graph: bool = False,
+    create_graph: bool = False,
+    stop: Collection[Record] = (),
+) -> dict[Edge, Tensor]:
+    """Send each root's gradient back. Return those of `targets`, or else add to every `.grad`.
+
+    Records in `stop` are treated as the start of history: neither they nor their hooks run.
+    """
+    edges = [edge for edge, _ in roots]
+    if state.tracer is not None:
+        reached = count_consumers(edges, stop).keys() - stop
+        watched = reached if retain_graph else {record for record, _ in targets or ()}
+        state.tracer.before_backward(reached, watched)
+    waiting = count_consumers(edges, stop)
+    useful = None if targets is None else _leading_to(targets, waiting.keys() - stop)
+    pending: dict[Record, list[Tensor | None]] = {}
+    found: dict[Edge, Tensor] = {}
+
+    def send(edge: Edge, grad: Tensor) -> None:
+        record, output = edge
+        grads = pending.setdefault(record, [None] * record.output_count)
+        earlier = grads[output]
+        grads[output] = grad if earlier is None else earlier + grad
+
+    def is_needed(edge: Edge | None) -> bool:
+        if edge is None or useful is None:
+            return edge is not None
+        return edge[0] in useful or edge in (targets or ())
+
+    def run(record: Record, grads: list[Tensor | None]) -> None:
+        if record not in stop:
+            _apply_hooks(record, grads)
+        for output, grad in enumerate(grads):
+            if grad is None:
+                continue
+            if targets is None:
+                if isinstance(record, Leaf) and record.accumulates:
+                    record.accumulate(grad)
+            elif (record, output) in targets:
+                found[record, output] = grad
+        needs = [is_needed(edge) for edge in record.edges]
+        if record in stop or not any(needs):
+            return
+        results = record.backward(grads, needs)
+        for index, (edge, result) in enumerate(zip(record.edges, results, strict=True)):
+            if needs[index] and edge is not None and result is not None:
+                send(edge, _fit(result, record.layouts[index]))
+        if not retain_graph:
+            record.release()
+
+    with Mode(grad_enabled=create_graph, autocast={}):
+        for edge, grad in roots:
+            send(edge, grad)
+        ready = [_queued(record) for record, count in waiting.items() if count == 0]
+        heapq.heapify(ready)
+        while ready:
+            record = heapq.heappop(ready)[-1]
+            if record in pending:
+                run(record, pending.pop(record))
+            for earlier, _ in () if record in stop else filter(None, record.edges):
+                waiting[earlier] -= 1
+                if waiting[earlier] == 0:
+                    heapq.heappush(ready, _queued(earlier))
+    return found

@@ -1,0 +1,78 @@
+"""The state of the random numbers: a seed and a count of calls."""
+
+from __future__ import annotations
+
+import operator
+import secrets
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from minifw.core import dtypes
+from minifw.core.backend import Backend, backend_for
+from minifw.core.device import DeviceLike
+from minifw.core.device import device as Device
+from minifw.core.dtypes import Array
+from minifw.core.host import to_array, upload
+from minifw.core.state import interrupt_trace, state
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+class Generator:
+    """An independent stream of random numbers, which gives the same bits on every device."""
+
+    _unguarded = ("_seed", "_calls", "_keys")  # a compiled step reads these at each replay
+
+    def __init__(self, device: DeviceLike = "cpu") -> None:
+        self.device = Device(device)
+        self._seed = 0
+        self._calls = 0
+        self._keys: dict[Backend, Tensor] = {}
+
+    def manual_seed(self, seed: int) -> Generator:
+        interrupt_trace("it seeds a generator")
+        self._seed, self._calls, self._keys = operator.index(seed) % 2**64, 0, {}
+        return self
+
+    def seed(self) -> int:
+        """Seed from the system's entropy, and return the seed."""
+        return self.manual_seed(secrets.randbits(63)).initial_seed()
+
+    def initial_seed(self) -> int:
+        interrupt_trace("it reads a generator's state")
+        return self._seed
+
+    def get_state(self) -> Tensor:
+        interrupt_trace("it reads a generator's state")
+        return upload(backend_for("cpu"), self._reserve(0).view(np.uint8))
+
+    def set_state(self, new_state: Tensor) -> Generator:
+        if new_state.dtype is not dtypes.uint8 or new_state.shape != (16,):
+            raise RuntimeError("set_state: expected the 16 bytes that get_state() returns.")
+        seed, calls = to_array(new_state).copy().view("<u8").tolist()
+        self.manual_seed(seed)._calls = calls
+        return self
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_keys": {}}
+
+    def _reserve(self, calls: int) -> Array:
+        """Set aside the next `calls` call numbers, and return the seed and the first of them."""
+        key = np.array([self._seed, self._calls], "<u8").view(np.int64)
+        self._calls += calls
+        return key
+
+    def _draw(self, backend: Backend) -> tuple[Tensor, int]:
+        """The `key` and `call` of one random op. Its call number is `key[1] + call`."""
+        if state.tracer is not None:
+            return state.tracer.draw(backend, self)
+        if backend not in self._keys:
+            self._keys[backend] = upload(backend, np.array([self._seed, 0], "<u8").view(np.int64))
+        self._calls += 1
+        return self._keys[backend], self._calls - 1
+
+
+default_generator = Generator()
+default_generator.seed()

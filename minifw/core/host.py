@@ -1,0 +1,52 @@
+"""Moving values between NumPy and tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from minifw.core import dtypes
+from minifw.core.backend import Backend
+from minifw.core.dtypes import Array
+from minifw.core.layout import Layout
+from minifw.core.state import interrupt_trace, state
+from minifw.core.storage import Storage
+from minifw.core.tensor_base import wrap
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+def upload(backend: Backend, array: Array) -> Tensor:
+    """A contiguous copy of `array` on a device. Never traced."""
+    layout = Layout.dense(dtypes.from_numpy(array.dtype), array.shape)
+    storage = Storage(backend, array.nbytes, *backend.allocate(array.nbytes))
+    backend.upload(storage.pointer, np.ascontiguousarray(array))
+    return wrap(storage, layout)
+
+
+def feed(backend: Backend, read: Callable[[], Array]) -> Tensor:
+    """A read-only tensor of `read()`. A compiled step calls `read` again before each replay.
+
+    This is how a learning rate changes without a new trace.
+    """
+    if state.tracer is not None:
+        return state.tracer.feed(backend, read)
+    return upload(backend, read())
+
+
+def to_array(tensor: Tensor) -> Array:
+    """The values as NumPy sees them: shared on the CPU, else a copy."""
+    interrupt_trace("it reads a tensor's value")
+    storage, layout = tensor._storage, tensor._layout
+    if storage.backend.device.type == "cpu":
+        memory, start = storage.owner, tensor._pointer - storage.owner.ctypes.data
+    else:
+        memory, start = np.empty(layout.nbytes, np.uint8), 0
+        storage.backend.download(tensor._pointer, memory)
+    if layout.numel == 0:
+        return np.empty(layout.shape, layout.dtype.numpy)
+    strides = [stride * layout.dtype.itemsize for stride in layout.strides]
+    return np.ndarray(layout.shape, layout.dtype.numpy, memory, start, strides)

@@ -1,0 +1,193 @@
+"""How elements sit in a storage. Strides count elements and are never negative."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+
+from minifw.core.dtypes import dtype
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Size(tuple[int, ...]):
+    """A tensor's shape."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+    def __getitem__(self, key: SupportsIndex | slice) -> Any:
+        item = tuple.__getitem__(self, key)
+        return Size(item) if isinstance(item, tuple) else item
+
+    def __repr__(self) -> str:
+        return f"minifw.Size({list(self)})"
+
+
+class Layout(NamedTuple):
+    """All that a shape rule or a kernel plan may know of a tensor."""
+
+    dtype: dtype
+    shape: Shape
+    strides: Shape
+
+    @staticmethod
+    def dense(element: dtype, shape: Sequence[int], order: Sequence[int] | None = None) -> Layout:
+        """Packed elements, with the dimensions in `order` from outermost to innermost."""
+        strides = [0] * len(shape)
+        step = 1
+        for dim in reversed(range(len(shape)) if order is None else order):
+            strides[dim] = step
+            step *= max(shape[dim], 1)
+        return Layout(element, tuple(shape), tuple(strides))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
+
+    @property
+    def nbytes(self) -> int:
+        return self.extent * self.dtype.itemsize
+
+    @property
+    def order(self) -> list[int]:
+        """The dimensions from the largest stride to the smallest."""
+        return sorted(range(self.ndim), key=self.strides.__getitem__, reverse=True)
+
+    @property
+    def is_contiguous(self) -> bool:
+        step = 1
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if size != 1 and stride != step:
+                return 0 in self.shape
+            step *= size
+        return True
+
+    @property
+    def is_dense(self) -> bool:
+        """Contiguous in some order of the dimensions."""
+        return self.is_contiguous or self.permuted(self.order).is_contiguous
+
+    @property
+    def is_expanded(self) -> bool:
+        pairs = zip(self.shape, self.strides, strict=True)
+        return any(size > 1 and stride == 0 for size, stride in pairs)
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether two indices might name one element."""
+        reach = 0
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return 0 not in self.shape
+            reach += (size - 1) * stride
+        return False
+
+    def matrix_order(self) -> tuple[bool, int] | None:
+        """Whether the last two dimensions are row-major, and BLAS's leading dimension for them."""
+        (rows, columns), (row_stride, column_stride) = self.shape[-2:], self.strides[-2:]
+        if (columns == 1 or column_stride == 1) and (rows == 1 or row_stride >= columns):
+            return True, columns if rows == 1 else row_stride
+        if (rows == 1 or row_stride == 1) and (columns == 1 or column_stride >= rows):
+            return False, rows if columns == 1 else column_stride
+        return None
+
+    def like(self, element: dtype | None = None) -> Layout:
+        """A dense layout that keeps this one's order of dimensions."""
+        row_major = self.is_contiguous or self.is_expanded
+        return Layout.dense(element or self.dtype, self.shape, None if row_major else self.order)
+
+    def permuted(self, order: Sequence[int]) -> Layout:
+        shape = tuple(self.shape[dim] for dim in order)
+        return Layout(self.dtype, shape, tuple(self.strides[dim] for dim in order))
+
+    def broadcast(self, shape: Shape) -> Layout:
+        """Repeat along new and size-one dimensions. `shape` must be compatible."""
+        extra = len(shape) - self.ndim
+        kept = zip(self.shape, self.strides, shape[extra:], strict=True)
+        strides = tuple(stride if size == wanted else 0 for size, stride, wanted in kept)
+        return Layout(self.dtype, shape, (0,) * extra + strides)
+
+    def reshaped(self, shape: Shape) -> Layout | None:
+        """The same elements in another shape, or None if that takes a copy."""
+        if self.is_contiguous:
+            return Layout.dense(self.dtype, shape)
+        sizes, (steps,) = merge_dims(self.shape, [self.strides])
+        runs = list(zip(sizes, steps, strict=True))
+        strides = []
+        remaining = step = 1
+        for size in reversed(shape):
+            if remaining == 1 and size != 1:
+                remaining, step = runs.pop()
+            if remaining % size:
+                return None
+            strides.append(step)
+            remaining //= size
+            step *= size
+        return Layout(self.dtype, shape, tuple(reversed(strides)))
+
+
+def merge_dims(
+    shape: Sequence[int], strides: Sequence[Sequence[int]]
+) -> tuple[list[int], list[list[int]]]:
+    """Drop size-one dimensions, and join neighbours that every operand steps through as one."""
+    sizes: list[int] = []
+    merged: list[list[int]] = [[] for _ in strides]
+    pairs = list(zip(merged, strides, strict=True))
+    for dim, size in enumerate(shape):
+        if size == 1:
+            continue
+        if sizes and all(new[-1] == old[dim] * size for new, old in pairs):
+            sizes[-1] *= size
+            for new, old in pairs:
+                new[-1] = old[dim]
+        else:
+            sizes.append(size)
+            for new, old in pairs:
+                new.append(old[dim])
+    return sizes, merged
+
+
+def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            if result[dim] == 1:
+                result[dim] = size
+            elif size not in (1, result[dim]):
+                listed = " and ".join(str(tuple(each)) for each in shapes)
+                raise RuntimeError(
+                    f"{op}: shapes {listed} do not broadcast: counted from the right, sizes "
+                    f"must be equal or 1, but {result[dim]} meets {size}."
+                )
+    return tuple(result)
+
+
+def check_dim(op: str, dim: int, ndim: int) -> int:
+    """`dim` counted from the left. A 0-d tensor accepts 0 and -1."""
+    count = max(ndim, 1)
+    if not -count <= operator.index(dim) < count:
+        raise IndexError(f"{op}: dim {dim} is out of range; expected {-count} to {count - 1}.")
+    return operator.index(dim) % count
+
+
+def as_ints(values: Sequence[Any]) -> Shape:
+    """Accept both `f(2, 3)` and `f((2, 3))`."""
+    if len(values) == 1 and isinstance(values[0], Sequence):
+        values = values[0]
+    return tuple(map(operator.index, values))

@@ -1,0 +1,322 @@
+"""Op: one operation's meaning, and the one door through which eager, tape and compiler pass.
+
+A subclass states
+
+- `infer(*inputs, **settings)`: the output layouts, from layouts alone;
+- `reference(*arrays, **settings)`, in NumPy, if it is a primitive, or else
+  `definition(*tensors, **settings)`, in other ops, which runs when no kernel accepts the input;
+- `grad_<input>(...)` for each differentiable input, or `gradients(...)` for all at once.
+
+Inputs are tensors, Python numbers or None, and come by position. Settings come by keyword and
+select the kernel, so a number that changes from call to call is an input.
+
+A gradient rule asks for what it needs by parameter name: an input, an output, a setting, `grad`
+(of the first output), `grads` (of all), `layouts` (of the inputs) or `needs` (which inputs want a
+gradient). Only the tensors named by the rules that will run stay alive.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minifw.core import dtypes
+from minifw.core.backend import ALIGNMENT, Backend, Plan, Signature
+from minifw.core.dtypes import Array
+from minifw.core.layout import Layout
+from minifw.core.state import Mode, state
+from minifw.core.storage import host_array
+from minifw.core.tape import Edge, Gradients, Record, Saved
+from minifw.core.tensor_base import TensorBase, allocate, wrap
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+CACHED_PLANS = 8192
+Settings = tuple[tuple[str, Any], ...]
+
+
+class Rule:
+    """A gradient function, and the names that it asks for."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.names = tuple(inspect.signature(function).parameters)
+
+    def __call__(self, values: Mapping[str, Any]) -> Any:
+        return self.function(**{name: values[name] for name in self.names})
+
+
+class Op:
+    infer: Callable[..., Any]
+    reference: Callable[..., Any] | None = None
+    definition: Callable[..., Any] | None = None
+    gradients: Callable[..., Any] | None = None
+
+    outputs: tuple[str, ...] = ("out",)
+    statistics: tuple[str, ...] = ()  # outputs that only serve backward, and have no gradient
+
+    # What the compiler may assume of the op's kernels, so as to drop casts and copies beside it.
+    reads_any_float: tuple[str, ...] = ()  # inputs that may arrive in a narrower float type
+    writes_any_float: tuple[str, ...] = ()  # outputs that may be stored in another float type
+    writes_any_strides: tuple[str, ...] = ()  # outputs that may be slices of a larger tensor
+
+    def __init__(self) -> None:
+        self.name = re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+        self.kernel = self.name
+        parameters = inspect.signature(self.infer).parameters.values()
+        self.inputs = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+        self.joint_rule = None if self.gradients is None else Rule(self.gradients)
+        self.rules = {
+            index: Rule(getattr(self, f"grad_{name}"))
+            for index, name in enumerate(self.inputs)
+            if hasattr(self, f"grad_{name}")
+        }
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *inputs: Any, out: Tensor | None = None, **settings: Any) -> Tensor:
+        """Apply the op and return its first output."""
+        result: Tensor = self.apply(inputs, settings, None if out is None else (out,))[0]
+        return result
+
+    def all_outputs(self, *inputs: Any, **settings: Any) -> Sequence[Any]:
+        return self.apply(inputs, settings)
+
+    def apply(
+        self, inputs: Sequence[Any], settings: Mapping[str, Any], out: Sequence[Any] | None = None
+    ) -> Sequence[Any]:
+        """Check, allocate, launch or record, and extend the tape. Writes to `out` are not taped."""
+        backend = self._common_backend(inputs if out is None else (*inputs, *out))
+        described = tuple(map(describe, inputs))
+        edges = _edges_of(inputs) if state.grad_enabled and out is None else None
+        if edges and not (self.rules or self.joint_rule):
+            if self.definition is not None:
+                return self.define(inputs, settings)
+            edges = None
+
+        frozen = tuple(settings.items())
+        if out is None:
+            layouts = _infer(self, described, frozen)
+            outputs: Sequence[Any] = [layout and allocate(backend, layout) for layout in layouts]
+        else:
+            outputs = out
+            for tensor in out:
+                tensor._count_write()
+
+        if edges:
+            self.extend_tape(edges, described, inputs, outputs, settings)
+        if state.tracer is not None:
+            state.tracer.record(self, inputs, outputs, settings)
+        else:
+            self.run(backend, inputs, outputs, settings)
+        return outputs
+
+    def run(
+        self,
+        backend: Backend,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        settings: Mapping[str, Any],
+    ) -> None:
+        """Compute `outputs` now."""
+        arguments = []
+        low_bits = 0
+        for value in (*inputs, *outputs):
+            if isinstance(value, TensorBase):
+                arguments.append(pointer := value._pointer)
+                low_bits |= pointer
+            else:
+                arguments.append(0 if value is None else value)
+        described = tuple(map(describe, inputs)), tuple(map(describe, outputs))
+        plan = find_plan(
+            self, backend, *described, tuple(settings.items()), low_bits % ALIGNMENT == 0
+        )
+        if plan is None:
+            self.write_definition(inputs, outputs, settings)
+            return
+        _owner, workspace = backend.allocate(plan.workspace) if plan.workspace else (None, 0)
+        arguments.append(workspace)
+        plan.launch(arguments)
+
+    def define(self, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Sequence[Any]:
+        assert self.definition is not None
+        with Mode(autocast={}):
+            return _as_tuple(self.definition(*inputs, **settings))
+
+    def write_definition(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], settings: Mapping[str, Any]
+    ) -> None:
+        """Fill `outputs` through other ops."""
+        with Mode(grad_enabled=False):
+            for output, result in zip(outputs, self.define(inputs, settings), strict=False):
+                if output is not None and result is not None:
+                    output.data.copy_(result)
+
+    def kernel_settings(self, signature: Signature) -> Mapping[str, Any]:
+        """What the kernel is told besides layouts."""
+        return signature.settings
+
+    def evaluate(self, signature: Signature) -> Callable[[list[Any], list[Array]], None]:
+        """A function that fills output arrays from input arrays by the NumPy reference."""
+        reference = self.reference
+        assert reference is not None
+
+        def fill(inputs: list[Any], outputs: list[Array]) -> None:
+            results = reference(*map(_widen_array, inputs), **signature.settings)
+            for output, result in zip(outputs, _as_tuple(results), strict=True):
+                output[...] = result
+
+        return fill
+
+    def extend_tape(
+        self,
+        edges: Sequence[Edge | None],
+        layouts: Sequence[Any],
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        settings: Mapping[str, Any],
+    ) -> None:
+        if self.joint_rule is not None:
+            rules = [self.joint_rule]
+        else:
+            edges = [edge if index in self.rules else None for index, edge in enumerate(edges)]
+            rules = [self.rules[index] for index, edge in enumerate(edges) if edge is not None]
+        record = OpRecord(edges, layouts, len(outputs))
+        record.op = self
+        saved = record.saved = dict(settings)
+        for name in {name for rule in rules for name in rule.names}:
+            if name in self.inputs:
+                value = inputs[self.inputs.index(name)]
+                saved[name] = Saved(value) if isinstance(value, TensorBase) else value
+            elif name in self.outputs:
+                index = self.outputs.index(name)
+                own = None if name in self.statistics else index
+                saved[name] = None if outputs[index] is None else Saved(outputs[index], own)
+        statistics = [self.outputs.index(name) for name in self.statistics]
+        for index, output in enumerate(outputs):
+            differentiable = output is not None and output._layout.dtype.is_floating_point
+            if rules and differentiable and index not in statistics:
+                output._edge = (record, index)
+
+    def _common_backend(self, values: Sequence[Any]) -> Backend:
+        backends = {value._storage.backend for value in values if isinstance(value, TensorBase)}
+        if len(backends) == 1:
+            return backends.pop()
+        if not backends:
+            raise TypeError(f"{self.name}: expected a Tensor among its arguments.")
+        found = " and ".join(sorted(str(backend.device) for backend in backends))
+        raise RuntimeError(
+            f"{self.name}: expected all tensors to be on the same device, but found {found}. "
+            "Move one with .to(device)."
+        )
+
+
+class View(Op):
+    """An op that launches nothing: `infer` gives each output's layout and its extra offset."""
+
+    def apply(
+        self, inputs: Sequence[Any], settings: Mapping[str, Any], out: Sequence[Any] | None = None
+    ) -> Sequence[Any]:
+        (source,) = inputs
+        edge = source._current_edge()
+        base = source if source._base is None else source._base
+        outputs = []
+        for layout, shift in self.infer(source._layout, **settings):
+            view = wrap(source._storage, layout, source._offset + shift)
+            view._base, view._base_edge = base, base._edge
+            outputs.append(view)
+        if edge is not None and state.grad_enabled:
+            self.extend_tape([edge], [source._layout], inputs, outputs, settings)
+        return outputs
+
+
+class OpRecord(Record):
+    __slots__ = ("op",)
+    op: Op
+
+    def name(self) -> str:
+        return self.op.name
+
+    def backward(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        values = self.unpack()
+        values.update(grad=grads[0], grads=grads, layouts=self.layouts, needs=needs)
+        if self.op.joint_rule is not None:
+            results = tuple(self.op.joint_rule(values))
+            return results + (None,) * (len(needs) - len(results))
+        return [self.op.rules[index](values) if need else None for index, need in enumerate(needs)]
+
+
+def describe(value: Any) -> Any:
+    """What a plan may depend on: a tensor's layout, a number's type."""
+    if isinstance(value, TensorBase):
+        return value._layout
+    return None if value is None else type(value)
+
+
+def _edges_of(inputs: Sequence[Any]) -> list[Edge | None] | None:
+    edges = [value._current_edge() if isinstance(value, TensorBase) else None for value in inputs]
+    return edges if any(edges) else None
+
+
+def _as_tuple(results: Any) -> Sequence[Any]:
+    return results if type(results) in (tuple, list) else (results,)
+
+
+def _widen_array(value: Any) -> Any:
+    """NumPy sums 4096 bfloat16 ones to 256, so references never see a half type."""
+    if isinstance(value, np.ndarray) and dtypes.from_numpy(value.dtype) in dtypes.HALVES:
+        return value.astype(np.float32)
+    return value
+
+
+@functools.lru_cache(CACHED_PLANS)
+def _infer(op: Op, inputs: tuple[Any, ...], settings: Settings) -> Sequence[Layout | None]:
+    return _as_tuple(op.infer(*inputs, **dict(settings)))
+
+
+@functools.lru_cache(CACHED_PLANS)
+def find_plan(
+    op: Op,
+    backend: Backend,
+    inputs: tuple[Any, ...],
+    outputs: tuple[Any, ...],
+    settings: Settings,
+    aligned: bool,
+) -> Plan | None:
+    """The device's kernel, else the NumPy reference, else None: the definition must run."""
+    if all(layout is None or layout.numel == 0 for layout in outputs):
+        return Plan(lambda arguments: None, kernels=0)
+    signature = Signature(inputs, outputs, dict(settings), aligned)
+    if planner := backend.planners.get(op.kernel):
+        plan = planner(backend, signature._replace(settings=op.kernel_settings(signature)))
+        if plan is not None:
+            return plan
+    if backend.runs_references and op.reference is not None:
+        return _reference_plan(op, signature)
+    if op.definition is None:
+        given = ", ".join(str(x.dtype) for x in inputs if isinstance(x, Layout))
+        raise NotImplementedError(f"{op.name} is not implemented on {backend.device} for {given}.")
+    return None
+
+
+def _reference_plan(op: Op, signature: Signature) -> Plan:
+    fill = op.evaluate(signature)
+    described = signature.inputs + signature.outputs
+    count = len(signature.inputs)
+
+    @np.errstate(all="ignore")  # log(0) and 1/0 are values, not events
+    def launch(arguments: Sequence[Any]) -> None:
+        values = [
+            host_array(argument, kind) if type(kind) is Layout else kind and argument
+            for argument, kind in zip(arguments, described, strict=False)
+        ]
+        fill(values[:count], values[count:])
+
+    return Plan(launch)

@@ -1,0 +1,110 @@
+"""Per-thread modes, and the hook by which the compiler watches a step."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+    from minifw.core.backend import Backend
+    from minifw.core.dtypes import Array, dtype
+    from minifw.core.generator import Generator
+    from minifw.core.op import Op
+    from minifw.core.storage import Storage
+    from minifw.core.tape import Leaf, Record
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Tracer(Protocol):
+    """Told of everything that a replay would have to repeat."""
+
+    def new_storage(self, backend: Backend, nbytes: int) -> Storage:
+        """A storage with no memory yet."""
+
+    def record(
+        self, op: Op, inputs: Sequence[Any], outputs: Sequence[Any], settings: Mapping[str, Any]
+    ) -> None:
+        """Note an op instead of launching it."""
+
+    def feed(self, backend: Backend, read: Callable[[], Array]) -> Tensor:
+        """A tensor filled from `read()` before each replay."""
+
+    def draw(self, backend: Backend, generator: Generator) -> tuple[Tensor, int]:
+        """A random key that each replay renews, and a call number relative to it."""
+
+    def touch_grad(self, leaf: Leaf, *, reads: bool) -> None:
+        """A `.grad` is about to be read or assigned."""
+
+    def pin(self, storage: Storage) -> None:
+        """The step depends on where in `storage` a tensor sits."""
+
+    def before_backward(self, records: Collection[Record], watched: Collection[Record]) -> None:
+        """`records` are about to run. The gradients that enter `watched` must stay whole."""
+
+    def interrupt(self, reason: str) -> None:
+        """Run what was recorded and stop tracing."""
+
+
+class _State(threading.local):
+    grad_enabled = True
+    autocast: Mapping[str, dtype] = {}  # device type -> half type; replaced, never changed
+    tracer: Tracer | None = None
+
+
+state = _State()
+
+
+class Mode:
+    """Sets fields of `state` within a `with` block or a decorated function."""
+
+    def __init__(self, **fields: Any) -> None:
+        self._fields = fields
+        self._previous: list[dict[str, Any]] = []
+
+    def _values(self) -> dict[str, Any]:
+        return self._fields
+
+    def __enter__(self) -> None:
+        values = self._values()
+        self._previous.append({name: getattr(state, name) for name in values})
+        vars(state).update(values)
+
+    def __exit__(self, *exception: object) -> None:
+        vars(state).update(self._previous.pop())
+
+    def __call__(self, function: Function) -> Function:
+        @functools.wraps(function)
+        def within_mode(*args: Any, **kwargs: Any) -> Any:
+            with Mode(**self._values()):
+                return function(*args, **kwargs)
+
+        @functools.wraps(function)
+        def steps_within_mode(*args: Any, **kwargs: Any) -> Any:
+            # A generator's body runs at each `send`, and the caller's code between them.
+            generator, sent = function(*args, **kwargs), None
+            while True:
+                try:
+                    with Mode(**self._values()):
+                        value = generator.send(sent)
+                except StopIteration as stop:
+                    return stop.value
+                sent = yield value
+
+        is_generator = inspect.isgeneratorfunction(function)
+        return cast(Function, steps_within_mode if is_generator else within_mode)
+
+
+def untraced() -> Mode:
+    """Run one-time set-up for real, even while a step is being traced."""
+    return Mode(tracer=None)
+
+
+def interrupt_trace(reason: str) -> None:
+    """Call before doing anything that a replay could not repeat."""
+    if state.tracer is not None:
+        state.tracer.interrupt(reason)

@@ -1,0 +1,46 @@
+"""Bytes on a device, shared by a tensor and its views."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from minifw.core.backend import Backend
+from minifw.core.dtypes import Array
+from minifw.core.layout import Layout
+from minifw.core.state import state
+
+
+class Storage:
+    """Memory, and a count of the writes to it. While tracing, the memory may not exist yet."""
+
+    __slots__ = ("__weakref__", "backend", "nbytes", "owner", "pointer", "writes")
+
+    def __init__(self, backend: Backend, nbytes: int, owner: Any = None, pointer: int = 0) -> None:
+        self.backend = backend
+        self.nbytes = nbytes
+        self.owner = owner
+        self.pointer = pointer
+        self.writes = [0]  # a list, so that two Storages over the same bytes can share the count
+
+
+def new_storage(backend: Backend, nbytes: int) -> Storage:
+    if state.tracer is not None:
+        return state.tracer.new_storage(backend, nbytes)
+    return Storage(backend, nbytes, *backend.allocate(nbytes))
+
+
+# Kernels get addresses. One buffer over the whole address space turns an address into an array
+# several times faster than a ctypes object per call would.
+_FIRST_ADDRESS = 16
+_HOST_MEMORY = memoryview((ctypes.c_char * 2**62).from_address(_FIRST_ADDRESS))
+
+
+def host_array(pointer: int, layout: Layout) -> Array:
+    """A NumPy view of host memory. It does not keep that memory alive."""
+    element = layout.dtype
+    strides = [stride * element.itemsize for stride in layout.strides]
+    offset = max(pointer - _FIRST_ADDRESS, 0)
+    return np.ndarray(layout.shape, element.numpy, _HOST_MEMORY, offset, strides)

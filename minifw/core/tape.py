@@ -1,0 +1,141 @@
+"""The tape: records of differentiable ops, each held by its outputs and by later records."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from minifw.core.layout import Layout
+from minifw.core.state import state
+from minifw.core.tensor_base import wrap
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+Edge: TypeAlias = "tuple[Record, int]"  # a record, and which of its outputs
+Gradients: TypeAlias = "Sequence[Tensor | None]"
+Hook: TypeAlias = "Callable[[Tensor], Tensor | None]"
+
+next_sequence = itertools.count().__next__
+
+
+class Saved:
+    """A tensor kept for backward, with the write count that it must still have then."""
+
+    __slots__ = ("edge", "layout", "offset", "output", "storage", "version")
+
+    def __init__(self, tensor: Tensor, output: int | None = None) -> None:
+        self.storage = tensor._storage
+        self.layout = tensor._layout
+        self.offset = tensor._offset
+        self.version = tensor._storage.writes[0]
+        # An edge to the record's own output would make a cycle, so it is rebuilt on use.
+        self.edge = tensor._current_edge() if output is None else None
+        self.output = output
+
+    @property
+    def is_stale(self) -> bool:
+        return self.storage.writes[0] != self.version
+
+    def unpack(self, record: Record) -> Tensor:
+        if self.is_stale:
+            raise RuntimeError(
+                f"backward of {record.name()}: a tensor of shape {self.layout.shape} that it needs "
+                "has been modified by an inplace operation since the forward pass. "
+                "Clone the tensor before writing to it, or use the out-of-place op."
+            )
+        edge = self.edge if self.output is None else (record, self.output)
+        return wrap(self.storage, self.layout, self.offset, edge)
+
+
+class Record:
+    """One step of history. `edges[i]` is where input i's gradient goes."""
+
+    __slots__ = ("__weakref__", "edges", "hooks", "layouts", "output_count", "saved", "sequence")
+
+    def __init__(
+        self, edges: Sequence[Edge | None], layouts: Sequence[Any], output_count: int = 1
+    ) -> None:
+        self.edges = edges
+        self.layouts = layouts  # of the inputs: gradients are summed and cast to fit them
+        self.output_count = output_count
+        self.sequence = next_sequence()
+        self.hooks: tuple[tuple[int, Hook], ...] = ()  # each with the output that it watches
+        self.saved: dict[Any, Any] | None = {}  # None once backward has freed it
+
+    def name(self) -> str:
+        return type(self).__name__
+
+    def backward(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        """A gradient per input from a gradient per output. None stands for zero."""
+        raise NotImplementedError
+
+    def unpack(self) -> dict[Any, Any]:
+        if self.saved is None:
+            raise RuntimeError(
+                f"backward of {self.name()}: trying to backward through the graph a second time, "
+                "but its saved tensors were freed. Pass retain_graph=True to the first call."
+            )
+        return {
+            name: value.unpack(self) if type(value) is Saved else value
+            for name, value in self.saved.items()
+        }
+
+    def saved_tensors(self) -> list[Saved]:
+        return [value for value in (self.saved or {}).values() if type(value) is Saved]
+
+    def release(self) -> None:
+        if self.saved_tensors():
+            self.saved = None
+
+    def __repr__(self) -> str:
+        return f"<{self.name()}>"
+
+
+class RemovableHandle:
+    """Keeps a hook on one output of a record until `remove` is called."""
+
+    def __init__(self, record: Record, output: int, hook: Hook) -> None:
+        self._record = weakref.ref(record)
+        self._entry = (output, hook)
+        record.hooks += (self._entry,)
+
+    def remove(self) -> None:
+        if (record := self._record()) is not None:
+            record.hooks = tuple(entry for entry in record.hooks if entry is not self._entry)
+
+
+class Leaf(Record):
+    """Where history starts. It holds a tensor's `.grad` but not the tensor, so makes no cycle."""
+
+    __slots__ = ("accumulates", "layout", "stored_grad")
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__((), ())
+        self.layout = layout
+        self.accumulates = True  # False while its tensor is frozen
+        self.stored_grad: Tensor | None = None
+
+    @property
+    def grad(self) -> Tensor | None:
+        if state.tracer is not None:
+            state.tracer.touch_grad(self, reads=True)
+        return self.stored_grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if state.tracer is not None:
+            state.tracer.touch_grad(self, reads=False)
+        self.stored_grad = grad
+
+    def accumulate(self, grad: Tensor) -> None:
+        existing = self.grad
+        if existing is None:
+            # Always a copy: the same gradient may reach other leaves, or be the caller's.
+            self.grad = grad._copied_as(self.layout.like())
+        elif state.grad_enabled:
+            self.grad = existing + grad
+        else:
+            existing.add_(grad)

@@ -1,0 +1,1 @@
+"""The layers, at the same paths as in PyTorch."""

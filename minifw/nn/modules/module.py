@@ -1,0 +1,304 @@
+"""Module: a tree of parameters, buffers and other modules, with a forward function."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from minifw._tensor import Tensor
+from minifw.core import dtypes
+from minifw.core.device import DeviceLike
+from minifw.core.modes import no_grad
+from minifw.nn.parameter import Parameter
+from minifw.ops.conversion import destination
+
+_REGISTRIES = {"_parameters": Parameter, "_buffers": Tensor, "_modules": None}
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Module:
+    """Base class of layers and models. Assigning a Parameter or a Module registers it."""
+
+    forward: Callable[..., Any]
+    training: bool
+    _parameters: dict[str, Parameter | None]
+    _buffers: dict[str, Tensor | None]
+    _modules: dict[str, Any]
+    _unsaved_buffers: set[str]
+
+    def __init__(self) -> None:
+        vars(self).update(
+            training=True, _parameters={}, _buffers={}, _modules={}, _unsaved_buffers=set()
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    # Attributes
+
+    def _registry_of(self, name: str) -> str | None:
+        return next((kind for kind in _REGISTRIES if name in vars(self).get(kind, ())), None)
+
+    def __getattr__(self, name: str) -> Any:
+        if kind := self._registry_of(name):
+            return vars(self)[kind][name]
+        if name == "forward":
+            return self._missing_forward
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"Module [{type(self).__name__}] has no forward method.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        current = self._registry_of(name)
+        if isinstance(value, Parameter):
+            kind = "_parameters"
+        elif isinstance(value, Module) and current != "_parameters":
+            kind = "_modules"
+        elif current is not None:
+            kind = current
+        else:
+            object.__setattr__(self, name, value)
+            return
+        if current != kind and (current is not None or name in vars(self)):
+            delattr(self, name)
+        self._register(kind, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if kind := self._registry_of(name):
+            del vars(self)[kind][name]
+            self._unsaved_buffers.discard(name)
+        else:
+            object.__delattr__(self, name)
+
+    def _register(self, kind: str, name: str, value: Any) -> None:
+        if kind not in vars(self):
+            raise AttributeError(f"cannot assign '{name}' before Module.__init__() is called.")
+        expected = _REGISTRIES[kind] or Module
+        if value is not None and not isinstance(value, expected):
+            raise TypeError(
+                f"cannot assign a {type(value).__name__} to '{name}': "
+                f"expected a {expected.__name__} or None."
+            )
+        if not name or "." in name:
+            raise KeyError(f"{name!r} cannot be a name: it is empty or contains a dot.")
+        if name not in vars(self)[kind] and hasattr(self, name):
+            raise KeyError(f"attribute '{name}' already exists.")
+        vars(self)[kind][name] = value
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._register("_parameters", name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Keep a tensor that moves with the module, and is saved unless `persistent` is False."""
+        self._register("_buffers", name, tensor)
+        self._unsaved_buffers = self._unsaved_buffers - {name} | (set() if persistent else {name})
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._register("_modules", name, module)
+
+    # The tree
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        seen = {id(None)}
+        for name, child in self._modules.items():
+            if id(child) not in seen:
+                seen.add(id(child))
+                yield name, child
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        memo = set() if memo is None else memo
+        if self in memo:
+            return
+        if remove_duplicate:
+            memo.add(self)
+        yield prefix, self
+        for name, child in self._modules.items():
+            if child is not None:
+                yield from child.named_modules(memo, _joined(prefix, name), remove_duplicate)
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def _named_tensors(
+        self, kind: str, prefix: str, recurse: bool, remove_duplicate: bool
+    ) -> Iterator[tuple[str, Any]]:
+        seen = set()
+        owners = self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]
+        for path, module in owners:
+            for name, tensor in getattr(module, kind).items():
+                if tensor is not None and not (remove_duplicate and id(tensor) in seen):
+                    seen.add(id(tensor))
+                    yield _joined(path, name), tensor
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        return self._named_tensors("_parameters", prefix, recurse, remove_duplicate)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return self._named_tensors("_buffers", prefix, recurse, remove_duplicate)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> Module:
+        module = self
+        for name in target.split(".") if target else ():
+            module = getattr(module, name)
+            if not isinstance(module, Module):
+                raise AttributeError(f"'{name}' in '{target}' is not a Module.")
+        return module
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on every module, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    # Modes and conversion
+
+    def train(self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise ValueError(f"train: mode must be a bool, not {mode!r}.")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self.parameters():
+            parameter._clear_grad(set_to_none)
+
+    def to(
+        self,
+        *args: Any,
+        device: DeviceLike | None = None,
+        dtype: dtypes.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> Self:
+        """Move everything, and cast what is floating point. Parameters keep their identity."""
+        device, dtype = destination(*args, device=device, dtype=dtype)
+        if dtype is not None and not dtype.is_floating_point:
+            raise TypeError(f"Module.to takes floating point dtypes only, not {dtype}.")
+
+        @no_grad()
+        def converted(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+        for parameter in self.parameters():
+            parameter.data = converted(parameter)
+            if parameter.grad is not None:
+                parameter.grad = converted(parameter.grad)
+        moved = {buffer: converted(buffer) for buffer in self.buffers()}
+        for module in self.modules():
+            module._buffers.update({name: moved.get(x) for name, x in module._buffers.items()})  # type: ignore[arg-type]
+        return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: DeviceLike | None = None) -> Self:
+        return self.to("cuda" if device is None else device)
+
+    def float(self) -> Self:
+        return self.to(dtypes.float32)
+
+    def double(self) -> Self:
+        return self.to(dtypes.float64)
+
+    def half(self) -> Self:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(dtypes.bfloat16)
+
+    # State
+
+    def _saved_entries(self) -> Iterator[tuple[str, Module, str, Tensor]]:
+        for path, module in self.named_modules(remove_duplicate=False):
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and name not in module._unsaved_buffers:
+                    yield _joined(path, name), module, name, tensor
+
+    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
+        """Parameters and persistent buffers by name, sharing their memory."""
+        return {
+            prefix + key: tensor if keep_vars else tensor.detach()
+            for key, _, _, tensor in self._saved_entries()
+        }
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
+        """Copy values in, or with `assign` take the tensors themselves. An error changes nothing."""
+        given = {key.replace("_orig_mod.", ""): value for key, value in state_dict.items()}
+        own = {key: rest for key, *rest in self._saved_entries()}
+        keys = IncompatibleKeys(
+            [key for key in own if key not in given], [key for key in given if key not in own]
+        )
+        problems = [
+            f"{label} key(s) in state_dict: {', '.join(map(repr, names))}."
+            for label, names in zip(("Missing", "Unexpected"), keys, strict=True)
+            if strict and names
+        ]
+        pairs: list[Any] = [(key, given[key], *own[key]) for key in own if key in given]
+        for key, value, _, _, tensor in pairs:
+            if not isinstance(value, Tensor):
+                problems.append(f"{key} is a {type(value).__name__}, not a Tensor.")
+            elif value.shape != tensor.shape:
+                problems.append(
+                    f"size mismatch for {key}: the checkpoint has {tuple(value.shape)}, "
+                    f"the model {tuple(tensor.shape)}."
+                )
+        if problems:
+            heading = f"Error(s) in loading state_dict for {type(self).__name__}:"
+            raise RuntimeError("\n\t".join([heading, *problems]))
+        replaced: dict[Tensor, Tensor] = {}
+        for _, value, module, name, tensor in pairs:
+            if assign:
+                is_parameter = isinstance(tensor, Parameter)
+                new = Parameter(value, tensor.requires_grad) if is_parameter else value
+                setattr(module, name, replaced.setdefault(tensor, new))
+            else:
+                tensor.detach().copy_(value.detach())
+        return keys
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows."""
+        return ""
+
+    def __repr__(self) -> str:
+        children = [f"({name}): {child!r}" for name, child in self._modules.items()]
+        if not children:
+            return f"{type(self).__name__}({self.extra_repr()})"
+        body = textwrap.indent("\n".join([*self.extra_repr().splitlines(), *children]), "  ")
+        return f"{type(self).__name__}(\n{body}\n)"

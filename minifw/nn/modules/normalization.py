@@ -1,0 +1,80 @@
+"""Norms over the last dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from minifw._tensor import Tensor
+from minifw.core import dtypes
+from minifw.core.device import DeviceLike
+from minifw.core.layout import as_ints
+from minifw.nn import functional as F
+from minifw.nn import init
+from minifw.nn.modules.module import Module
+from minifw.nn.parameter import Parameter
+from minifw.ops.creation import empty
+
+
+class _Norm(Module):
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        eps: Any,
+        affine: bool,
+        terms: dict[str, bool],
+        **where: Any,
+    ) -> None:
+        super().__init__()
+        self.normalized_shape, self.eps, self.elementwise_affine = as_ints([shape]), eps, affine
+        for name, wanted in terms.items():
+            term = Parameter(empty(self.normalized_shape, **where)) if affine and wanted else None
+            self.register_parameter(name, term)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for name, term in self.named_parameters(recurse=False):
+            if name in ("weight", "bias"):
+                init.constant_(term, name == "weight")
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.normalized_shape}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
+        )
+
+
+class LayerNorm(_Norm):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: DeviceLike | None = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        terms = {"weight": True, "bias": bias}
+        super().__init__(
+            normalized_shape, eps, elementwise_affine, terms, device=device, dtype=dtype
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_Norm):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: DeviceLike | None = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        terms = {"weight": True}
+        super().__init__(
+            normalized_shape, eps, elementwise_affine, terms, device=device, dtype=dtype
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)

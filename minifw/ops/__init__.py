@@ -1,0 +1,1 @@
+"""What each op means, one file per family: shape rule, reference or definition, and gradient."""

@@ -1,0 +1,250 @@
+"""Arithmetic between tensors and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minifw.core.dtypes import Array, Number
+from minifw.core.modes import autocast_up
+from minifw.core.tensor_base import TensorBase
+from minifw.ops import unary
+from minifw.ops.comparison import where
+from minifw.ops.elementwise import Elementwise, TensorLike, floating, numeric, promoted
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+def _dividing(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    def checked(x: Array, y: Array) -> Array:
+        if y.dtype.kind != "f" and not y.all():
+            raise RuntimeError("ZeroDivisionError: integer division or remainder by zero.")
+        return function(x, y)
+
+    return checked
+
+
+def _truncated_quotient(x: Array, y: Array) -> Any:
+    return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+
+
+def _power(x: Array, y: Array) -> Any:
+    if x.dtype.kind == "f":
+        return np.power(x, y)
+    return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.abs(y)))
+
+
+def _base_gradient(grad: Tensor, x: Tensor, y: TensorLike) -> Tensor:
+    if isinstance(y, TensorBase):
+        return where(y == 0, 0, grad * y * x ** (y - 1))
+    return grad * 0 if y == 0 else grad * y * x ** (y - 1)
+
+
+def _exponent_gradient(grad: Tensor, x: TensorLike, y: Tensor, out: Tensor) -> Tensor:
+    base = x if isinstance(x, TensorBase) else out.new_full((), x)
+    return where((base == 0) & (y >= 0), 0, grad * out * base.log())
+
+
+def _winner_gradient(grad: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
+    return where(loses, 0, where(ties, grad / 2, grad))
+
+
+ADD = Elementwise("add", np.add, "x + y", promoted, "x y", x=lambda grad: grad, y=lambda grad: grad)
+SUB = Elementwise(
+    "sub", np.subtract, "x - y", numeric, "x y", x=lambda grad: grad, y=lambda grad: -grad
+)
+MUL = Elementwise(
+    "mul",
+    np.multiply,
+    "x * y",
+    promoted,
+    "x y",
+    x=lambda grad, y: grad * y,
+    y=lambda grad, x: grad * x,
+)
+DIV = Elementwise(
+    "div",
+    np.true_divide,
+    "x / y",
+    floating,
+    "x y",
+    x=lambda grad, y: grad / y,
+    y=lambda grad, x, y: -grad * (x / y / y),
+)
+FLOOR_DIVIDE = Elementwise(
+    "floor_divide",
+    _dividing(np.floor_divide),
+    "floor_divide(x, y)",
+    numeric,
+    "x y",
+    x=unary.zero_gradient,
+    y=unary.zero_gradient,
+)
+TRUNC_DIVIDE = Elementwise(
+    "div",
+    _dividing(_truncated_quotient),
+    "trunc_divide(x, y)",
+    numeric,
+    "x y",
+    x=unary.zero_gradient,
+    y=unary.zero_gradient,
+)
+REMAINDER = Elementwise(
+    "remainder",
+    _dividing(np.remainder),
+    "floor_remainder(x, y)",
+    numeric,
+    "x y",
+    x=lambda grad: grad,
+    y=lambda grad, x, y: -grad * (x // y),
+)
+POW = Elementwise(
+    "pow", _power, "power(x, y)", numeric, "x y", x=_base_gradient, y=_exponent_gradient
+)
+MAXIMUM = Elementwise(
+    "maximum",
+    np.maximum,
+    "maximum(x, y)",
+    promoted,
+    "x y",
+    x=lambda grad, x, y: _winner_gradient(grad, x < y, x == y),
+    y=lambda grad, x, y: _winner_gradient(grad, y < x, x == y),
+)
+MINIMUM = Elementwise(
+    "minimum",
+    np.minimum,
+    "minimum(x, y)",
+    promoted,
+    "x y",
+    x=lambda grad, x, y: _winner_gradient(grad, x > y, x == y),
+    y=lambda grad, x, y: _winner_gradient(grad, y > x, x == y),
+)
+# Unlike maximum and minimum, these give all of a tie's gradient to x.
+CLAMP_MIN = Elementwise(
+    "clamp_min",
+    np.maximum,
+    "maximum(x, y)",
+    promoted,
+    "x y",
+    x=lambda grad, x, y: where(x >= y, grad, 0),
+    y=lambda grad, x, y: where(x < y, grad, 0),
+)
+CLAMP_MAX = Elementwise(
+    "clamp_max",
+    np.minimum,
+    "minimum(x, y)",
+    promoted,
+    "x y",
+    x=lambda grad, x, y: where(x <= y, grad, 0),
+    y=lambda grad, x, y: where(x > y, grad, 0),
+)
+LERP = Elementwise(
+    "lerp",
+    lambda x, y, t: np.where(t < 0.5, x + t * (y - x), y - (y - x) * (1 - t)),
+    "t < 0.5f ? x + t * (y - x) : y - (y - x) * (1 - t)",  # exact at both ends
+    floating,
+    "x y t",
+    x=lambda grad, t: grad * (1 - t),
+    y=lambda grad, t: grad * t,
+    t=lambda grad, x, y: grad * (y - x),
+)
+
+DIVISIONS = {None: DIV, "floor": FLOOR_DIVIDE, "trunc": TRUNC_DIVIDE}
+# Common exponents, as ops that are faster than the general power.
+_POWERS: dict[Number, Callable[[Tensor], Tensor]] = {
+    1: lambda x: x.clone(),
+    2: unary.SQUARE,
+    3: unary.CUBE,
+    0.5: unary.SQRT,
+    -0.5: unary.RSQRT,
+    -1: unary.RECIPROCAL,
+}
+
+
+def scaled(value: TensorLike, factor: TensorLike) -> TensorLike:
+    return value if not isinstance(factor, TensorBase) and factor == 1 else value * factor
+
+
+def division(rounding_mode: str | None) -> Elementwise:
+    if rounding_mode not in DIVISIONS:
+        raise RuntimeError(
+            f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}."
+        )
+    return DIVISIONS[rounding_mode]
+
+
+def add(input: Tensor, other: TensorLike, *, alpha: Number = 1) -> Tensor:
+    return ADD(input, scaled(other, alpha))
+
+
+def sub(input: Tensor, other: TensorLike, *, alpha: Number = 1) -> Tensor:
+    return SUB(input, scaled(other, alpha))
+
+
+def mul(input: Tensor, other: TensorLike) -> Tensor:
+    return MUL(input, other)
+
+
+def div(input: Tensor, other: TensorLike, *, rounding_mode: str | None = None) -> Tensor:
+    return division(rounding_mode)(input, other)
+
+
+def floor_divide(input: Tensor, other: TensorLike) -> Tensor:
+    return FLOOR_DIVIDE(input, other)
+
+
+def remainder(input: Tensor, other: TensorLike) -> Tensor:
+    return REMAINDER(input, other)
+
+
+def pow(input: TensorLike, exponent: TensorLike) -> Tensor:
+    if isinstance(input, TensorBase):
+        input = autocast_up(input)
+        if isinstance(exponent, int | float):
+            if input.dtype.is_floating_point and exponent in _POWERS:
+                return _POWERS[exponent](input)
+            if not input.dtype.is_floating_point and isinstance(exponent, int) and exponent < 0:
+                raise RuntimeError("pow: integers to negative integer powers are not allowed.")
+    return POW(input, exponent)
+
+
+def square(input: Tensor) -> Tensor:
+    return pow(input, 2)
+
+
+def maximum(input: Tensor, other: Tensor) -> Tensor:
+    return MAXIMUM(input, other)
+
+
+def minimum(input: Tensor, other: Tensor) -> Tensor:
+    return MINIMUM(input, other)
+
+
+def clamp_min(input: Tensor, min: TensorLike) -> Tensor:
+    return CLAMP_MIN(input, min)
+
+
+def clamp_max(input: Tensor, max: TensorLike) -> Tensor:
+    return CLAMP_MAX(input, max)
+
+
+def clamp(input: Tensor, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
+    if min is None and max is None:
+        raise RuntimeError("clamp: at least one of min and max must be given.")
+    raised = input if min is None else CLAMP_MIN(input, min)
+    return raised if max is None else CLAMP_MAX(raised, max)
+
+
+def lerp(input: Tensor, end: Tensor, weight: TensorLike) -> Tensor:
+    return LERP(input, end, weight)
+
+
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    return ADD(input, scaled(tensor1 * tensor2, value))
+
+
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    return ADD(input, scaled(tensor1 / tensor2, value))

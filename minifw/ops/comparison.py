@@ -1,0 +1,170 @@
+"""Comparisons, logical and bitwise ops, and choosing between values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minifw.core import dtypes
+from minifw.core.dtypes import dtype
+from minifw.core.layout import Layout, broadcast_shapes
+from minifw.core.tensor_base import TensorBase
+from minifw.ops.elementwise import Elementwise, TensorLike, integral, predicate, promoted
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+def _truths(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    return [dtypes.bool] * len(inputs), dtypes.bool
+
+
+def _check_condition(condition: Any) -> None:
+    if not isinstance(condition, Layout) or condition.dtype is not dtypes.bool:
+        raise TypeError("the condition must be a bool tensor. Compare it, or call .bool()")
+
+
+def _chosen(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    _check_condition(inputs[0])
+    elements, result = promoted(inputs[1:])
+    return [dtypes.bool, *elements], result
+
+
+def _filled(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    x, mask, _ = inputs
+    _check_condition(mask)
+    return [x.dtype, dtypes.bool, x.dtype], x.dtype
+
+
+EQ = Elementwise("eq", np.equal, "x == y", predicate, "x y")
+NE = Elementwise("ne", np.not_equal, "x != y", predicate, "x y")
+LT = Elementwise("lt", np.less, "x < y", predicate, "x y")
+LE = Elementwise("le", np.less_equal, "x <= y", predicate, "x y")
+LOGICAL_AND = Elementwise("logical_and", np.logical_and, "x && y", _truths, "x y")
+LOGICAL_OR = Elementwise("logical_or", np.logical_or, "x || y", _truths, "x y")
+LOGICAL_XOR = Elementwise("logical_xor", np.logical_xor, "x != y", _truths, "x y")
+LOGICAL_NOT = Elementwise("logical_not", np.logical_not, "!x", _truths)
+BITWISE_AND = Elementwise("bitwise_and", np.bitwise_and, "x & y", integral, "x y")
+BITWISE_OR = Elementwise("bitwise_or", np.bitwise_or, "x | y", integral, "x y")
+BITWISE_XOR = Elementwise("bitwise_xor", np.bitwise_xor, "x ^ y", integral, "x y")
+BITWISE_NOT = Elementwise("bitwise_not", np.invert, "invert(x)", integral)
+WHERE = Elementwise(
+    "where",
+    np.where,
+    "condition ? x : y",
+    _chosen,
+    "condition x y",
+    x=lambda grad, condition: where(condition, grad, 0),
+    y=lambda grad, condition: where(condition, 0, grad),
+)
+MASKED_FILL = Elementwise(
+    "masked_fill",
+    lambda x, mask, value: np.where(mask, value, x),
+    "mask ? value : x",
+    _filled,
+    "x mask value",
+    x=lambda grad, mask: where(mask, 0, grad),
+    value=lambda grad, mask: where(mask, grad, 0),
+)
+
+
+def eq(input: Tensor, other: TensorLike) -> Tensor:
+    return EQ(input, other)
+
+
+def ne(input: Tensor, other: TensorLike) -> Tensor:
+    return NE(input, other)
+
+
+def lt(input: Tensor, other: TensorLike) -> Tensor:
+    return LT(input, other)
+
+
+def le(input: Tensor, other: TensorLike) -> Tensor:
+    return LE(input, other)
+
+
+def gt(input: Tensor, other: TensorLike) -> Tensor:
+    return LT(other, input)
+
+
+def ge(input: Tensor, other: TensorLike) -> Tensor:
+    return LE(other, input)
+
+
+def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    return LOGICAL_AND(input, other)
+
+
+def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    return LOGICAL_OR(input, other)
+
+
+def logical_xor(input: Tensor, other: Tensor) -> Tensor:
+    return LOGICAL_XOR(input, other)
+
+
+def logical_not(input: Tensor) -> Tensor:
+    return LOGICAL_NOT(input)
+
+
+def bitwise_and(input: Tensor, other: TensorLike) -> Tensor:
+    return BITWISE_AND(input, other)
+
+
+def bitwise_or(input: Tensor, other: TensorLike) -> Tensor:
+    return BITWISE_OR(input, other)
+
+
+def bitwise_xor(input: Tensor, other: TensorLike) -> Tensor:
+    return BITWISE_XOR(input, other)
+
+
+def bitwise_not(input: Tensor) -> Tensor:
+    return BITWISE_NOT(input)
+
+
+def isnan(input: Tensor) -> Tensor:
+    return NE(input, input)
+
+
+def isinf(input: Tensor) -> Tensor:
+    return EQ(input, float("inf")) | EQ(input, float("-inf"))
+
+
+def isfinite(input: Tensor) -> Tensor:
+    return LT(input, float("inf")) & LT(float("-inf"), input)
+
+
+def where(condition: Tensor, input: TensorLike, other: TensorLike) -> Tensor:
+    return WHERE(condition, input, other)
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: TensorLike) -> Tensor:
+    if isinstance(value, TensorBase) and value.ndim:
+        raise RuntimeError(f"masked_fill: the value must be 0-d, but has shape {value.shape}.")
+    return MASKED_FILL(input, mask, value)
+
+
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    if input.dtype is not other.dtype:
+        raise RuntimeError(f"isclose: {input.dtype} did not match {other.dtype}.")
+    broadcast_shapes("isclose", input.shape, other.shape)
+    x, y = input.detach().double(), other.detach().double()
+    distance = (x - y).abs()
+    close = (input == other) | (isfinite(distance) & (distance <= atol + rtol * y.abs()))
+    return close | (isnan(x) & isnan(y)) if equal_nan else close
+
+
+def allclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    return bool(isclose(input, other, rtol, atol, equal_nan).all())
+
+
+def equal(input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape and bool(eq(input, other).all())

@@ -1,0 +1,206 @@
+"""What all elementwise ops share: broadcasting, type promotion, and the form of a scalar function.
+
+A scalar function is stated once, as a NumPy function and a C++ expression.
+"""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from minifw.core import dtypes
+from minifw.core.backend import Signature
+from minifw.core.dtypes import Array, Number, dtype
+from minifw.core.formula import Formula, Operand, Step
+from minifw.core.layout import Layout, broadcast_shapes
+from minifw.core.op import Op, Rule
+from minifw.core.tensor_base import TensorBase
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+TensorLike: TypeAlias = "Tensor | Number"
+# From the described inputs to the type that each is converted to, and the result's type.
+TypeRule: TypeAlias = Callable[[Sequence[Any]], tuple[Sequence[dtype], dtype]]
+
+
+def common_dtype(inputs: Sequence[Any]) -> dtype:
+    """0-d tensors, and then Python numbers, count only if they are of a higher category."""
+    tiers = (
+        [x.dtype for x in inputs if isinstance(x, Layout) and x.shape],
+        [x.dtype for x in inputs if isinstance(x, Layout) and not x.shape],
+        [dtypes.OF_NUMBER[x] for x in inputs if isinstance(x, type)],
+    )
+    candidates = [functools.reduce(dtypes.promote_types, tier) for tier in tiers if tier]
+    return max(candidates, key=lambda element: element.category)
+
+
+def _converted(inputs: Sequence[Any], element: dtype) -> list[dtype]:
+    """A Python number is not rounded to a half type on its way into arithmetic."""
+    return [element if isinstance(x, Layout) else dtypes.widened(element) for x in inputs]
+
+
+def promoted(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    element = common_dtype(inputs)
+    return _converted(inputs, element), element
+
+
+def numeric(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    if common_dtype(inputs) is dtypes.bool:
+        raise TypeError("it does not take bool tensors. Use ~, ^, & or |, or cast with .long()")
+    return promoted(inputs)
+
+
+def floating(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    element = common_dtype(inputs)
+    element = element if element.is_floating_point else dtypes.float32
+    return _converted(inputs, element), element
+
+
+def integral(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    if common_dtype(inputs).is_floating_point:
+        raise TypeError("it takes bool and integer tensors only")
+    return promoted(inputs)
+
+
+def predicate(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    return [common_dtype(inputs)] * len(inputs), dtypes.bool
+
+
+class Elementwise(Op):
+    """One scalar function over broadcast inputs. Gradient rules come by input name."""
+
+    writes_any_float = writes_any_strides = ("out",)
+
+    def __init__(
+        self,
+        name: str,
+        reference: Callable[..., Any] | None,
+        expression: str,
+        types: TypeRule = promoted,
+        inputs: str = "x",
+        definition: Callable[..., Any] | None = None,
+        **rules: Callable[..., Any],
+    ) -> None:
+        super().__init__()
+        self.name, self.kernel = name, "map"
+        self.reference, self.definition = reference, definition
+        self.expression, self.types = expression, types
+        self.inputs = tuple(inputs.split())
+        self.rules = {self.inputs.index(input): Rule(rule) for input, rule in rules.items()}
+
+    def __call__(self, *inputs: Any, out: Tensor | None = None, **settings: Any) -> Tensor:
+        return super().__call__(*self.operands(inputs), out=out, **settings)
+
+    def operands(self, inputs: Sequence[Any]) -> list[Any]:
+        """Plain numbers, and tensors on one device: a 0-d CPU tensor follows the others."""
+        values = [as_operand(self.name, value) for value in inputs]
+        tensors = [value for value in values if isinstance(value, TensorBase)]
+        if len({tensor._storage.backend for tensor in tensors}) < 2:
+            return values
+        target = next(x._storage.backend.device for x in tensors if x.device.type != "cpu")  # type: ignore[attr-defined]
+        return [x.to(target) if getattr(x, "ndim", None) == 0 else x for x in values]
+
+    def infer(self, *inputs: Any) -> Layout:
+        tensors = [x for x in inputs if isinstance(x, Layout)]
+        shape = broadcast_shapes(self.name, *(x.shape for x in tensors))
+        try:
+            element = self.types(inputs)[1]
+        except TypeError as refusal:
+            raise RuntimeError(f"{self.name}: {refusal}.") from None
+        for x in tensors:
+            if x.shape == shape and not x.is_expanded:
+                return x.like(element)
+        return Layout.dense(element, shape)
+
+    def step(self, inputs: Sequence[Any], sources: Sequence[int]) -> Step:
+        elements, result = self.types(inputs)
+        operands = tuple(map(Operand, self.inputs, sources, elements))
+        return Step(self.expression, operands, result)
+
+    def kernel_settings(self, signature: Signature) -> Mapping[str, Any]:
+        count = len(signature.inputs)
+        return {"formula": Formula((self.step(signature.inputs, range(count)),), (count,))}
+
+    def evaluate(self, signature: Signature) -> Callable[[list[Any], list[Array]], None]:
+        reference = self.reference
+        assert reference is not None
+        elements, result = self.types(signature.inputs)
+        conversions = [(element.numpy, dtypes.widened(element).numpy) for element in elements]
+        exact = result is signature.outputs[0].dtype
+        direct = exact and isinstance(reference, np.ufunc)
+
+        def fill(inputs: list[Any], outputs: list[Array]) -> None:
+            arrays = [
+                np.asarray(value).astype(stored, copy=False).astype(wide, copy=False)
+                for value, (stored, wide) in zip(inputs, conversions, strict=True)
+            ]
+            if direct:
+                reference(*arrays, out=outputs[0], casting="unsafe")
+            else:
+                values = reference(*arrays)
+                outputs[0][...] = values if exact else np.asarray(values).astype(result.numpy)
+
+        return fill
+
+
+def as_operand(op: str, value: Any) -> TensorLike:
+    if type(value) is float or isinstance(value, TensorBase):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, numbers.Integral):
+        if not -(2**63) <= int(value) < 2**63:
+            raise OverflowError(f"{op}: {value} does not fit in int64. Write it as a float.")
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise TypeError(f"{op}: expected a Tensor or a number, but got {type(value).__name__}.")
+
+
+def _unchanged(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    (x,) = inputs
+    element = {float: dtypes.float64}.get(x) or common_dtype(inputs)
+    return [element], element
+
+
+class Copy(Elementwise):
+    """Every cast, clone and fill: `x` stored with another layout."""
+
+    def __init__(self) -> None:
+        super().__init__("copy", lambda x: x, "x", _unchanged, x=lambda grad: grad)
+
+    def infer(self, x: Any, *, layout: Layout) -> Layout:  # type: ignore[override]
+        return layout
+
+    def evaluate(self, signature: Signature) -> Callable[[list[Any], list[Array]], None]:
+        def fill(inputs: list[Any], outputs: list[Array]) -> None:
+            np.copyto(outputs[0], np.asarray(inputs[0]), casting="unsafe")
+
+        return fill
+
+
+COPY = Copy()
+
+
+class FusionGroup(Op):
+    """Several elementwise ops as one kernel. Only the compiler makes these."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernel = "map"
+
+    def infer(self, *inputs: Any, formula: Formula) -> Layout:
+        raise NotImplementedError("a fusion group takes over the outputs of the ops it replaces")
+
+
+FUSION_GROUP = FusionGroup()
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in the type that definitions compute in."""
+    return x.to(dtypes.widened(x.dtype))

@@ -1,0 +1,171 @@
+"""Indexed reads and writes along one dimension. Gather and scatter are each other's gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minifw.core import dtypes
+from minifw.core.backend import Signature
+from minifw.core.dtypes import Array
+from minifw.core.layout import Layout, check_dim
+from minifw.core.op import Op
+from minifw.core.tensor_base import TensorBase
+from minifw.ops.elementwise import TensorLike
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+def _coordinates(index: Array, dim: int, size: int, caller: str) -> tuple[Array, ...]:
+    if index.size and not 0 <= index.min() <= index.max() < size:
+        wrong = index[(index < 0) | (index >= size)][0]
+        raise IndexError(f"{caller}: index {wrong} is out of range for size {size}.")
+    grid = np.indices(index.shape, sparse=True)
+    return (*grid[:dim], index, *grid[dim + 1 :])
+
+
+class Gather(Op):
+    """out[i][j] = x[i][index[i][j]] for dim 1. `caller` is the name that a bad index blames."""
+
+    def infer(self, x: Layout, index: Layout, *, dim: int, caller: str) -> Layout:
+        return Layout.dense(x.dtype, index.shape)
+
+    def reference(self, x: Array, index: Array, *, dim: int, caller: str) -> Any:
+        return x[_coordinates(index, dim, x.shape[dim], caller)]
+
+    def grad_x(
+        self, grad: Tensor, index: Tensor, layouts: Sequence[Layout], dim: int, caller: str
+    ) -> Tensor:
+        zeros = grad.new_zeros(()).expand(layouts[0].shape)
+        return SCATTER(zeros, index, grad, dim=dim, add=True, caller=caller)
+
+
+class ScatterInto(Op):
+    """x[i][index[i][j]] = (or +=) source[i][j] for dim 1, in place. `x` must be contiguous."""
+
+    def infer(self, x: Layout, index: Layout, source: Layout, **settings: Any) -> Layout:
+        return x
+
+    def reference(
+        self, x: Array, index: Array, source: Array, *, dim: int, add: bool, caller: str
+    ) -> None:
+        # NumPy's unbuffered add is fast only with one flat index.
+        places = np.ravel_multi_index(_coordinates(index, dim, x.shape[dim], caller), x.shape)
+        if add:
+            np.add.at(x.reshape(-1), places.reshape(-1), source.reshape(-1))
+        else:
+            x.reshape(-1)[places] = source
+
+    def evaluate(self, signature: Signature) -> Callable[[list[Any], list[Array]], None]:
+        return lambda inputs, outputs: self.reference(*inputs, **signature.settings)
+
+
+class Scatter(Op):
+    """`ScatterInto` a copy. `source` has the shape of `index`."""
+
+    def infer(self, x: Layout, index: Layout, source: Layout, **settings: Any) -> Layout:
+        return Layout.dense(x.dtype, x.shape)
+
+    def definition(
+        self, x: Tensor, index: Tensor, source: Tensor, *, dim: int, add: bool, caller: str
+    ) -> Tensor:
+        element = x.dtype
+        if add:  # in a type that has atomic adds, and that does not drop small terms
+            element = dtypes.widened(element) if element.is_floating_point else dtypes.int64
+        result = x._copied_as(Layout.dense(element, x.shape))
+        if index.numel():
+            settings = {"dim": dim, "add": add, "caller": caller}
+            SCATTER_INTO.apply((result, index, source.to(element)), settings, out=(result,))
+        return result
+
+    def grad_x(self, grad: Tensor, index: Tensor, dim: int, add: bool, caller: str) -> Tensor:
+        if add:
+            return grad
+        zeros = grad.new_zeros(()).expand(index.shape)
+        return SCATTER(grad, index, zeros, dim=dim, add=False, caller=caller)
+
+    def grad_source(self, grad: Tensor, index: Tensor, dim: int, caller: str) -> Tensor:
+        return GATHER(grad, index, dim=dim, caller=caller)
+
+
+GATHER, SCATTER_INTO, SCATTER = Gather(), ScatterInto(), Scatter()
+
+
+def check_index_dtype(op: str, index: Tensor) -> None:
+    if not isinstance(index, TensorBase):
+        raise TypeError(f"{op}: indices must be a Tensor, not {type(index).__name__}.")
+    if index.dtype not in (dtypes.int64, dtypes.int32):
+        raise RuntimeError(f"{op}: indices must be int64 or int32, not {index.dtype}. Use .long().")
+
+
+def _at_least_1d(x: Tensor) -> Tensor:
+    return x if x.ndim else x.view(1)
+
+
+def _checked(op: str, input: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int, Tensor]:
+    check_index_dtype(op, index)
+    x, places = _at_least_1d(input), _at_least_1d(index)
+    dim = check_dim(op, dim, x.ndim)
+    if x.ndim != places.ndim or any(
+        places.shape[d] > x.shape[d] for d in range(x.ndim) if d != dim
+    ):
+        raise RuntimeError(
+            f"{op}: index {tuple(index.shape)} must have as many dimensions as the input "
+            f"{tuple(input.shape)}, and be no larger except in dimension {dim}."
+        )
+    return x, dim, places
+
+
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    x, dim, places = _checked("gather", input, dim, index)
+    result = GATHER(x, places, dim=dim, caller="gather")
+    return result if index.ndim else result.view(())
+
+
+def _scatter(op: str, input: Tensor, dim: int, index: Tensor, src: TensorLike) -> Tensor:
+    x, dim, places = _checked(op, input, dim, index)
+    source = _at_least_1d(src) if isinstance(src, TensorBase) else x.new_full(places.shape, src)
+    covers = source.ndim == x.ndim and all(map(int.__le__, places.shape, source.shape))
+    if source.dtype is not x.dtype or not covers:
+        raise RuntimeError(
+            f"{op}: src ({tuple(source.shape)}, {source.dtype}) must be {x.dtype} like the "
+            f"input, and no smaller than the index {tuple(index.shape)}."
+        )
+    source = source[tuple(map(slice, places.shape))]
+    result = SCATTER(x, places, source, dim=dim, add=op == "scatter_add", caller=op)
+    return result if input.ndim else result.view(())
+
+
+def scatter(input: Tensor, dim: int, index: Tensor, src: TensorLike) -> Tensor:
+    return _scatter("scatter", input, dim, index, src)
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return _scatter("scatter_add", input, dim, index, src)
+
+
+def scatter_(input: Tensor, dim: int, index: Tensor, src: TensorLike) -> Tensor:
+    return input.copy_(scatter(input, dim, index, src))
+
+
+def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return input.copy_(scatter_add(input, dim, index, src))
+
+
+def spread(index: Tensor, shape: Sequence[int], dim: int) -> Tensor:
+    """A 1-d index repeated across the other dimensions of `shape`, without a copy."""
+    alone = [index.numel() if d == dim else 1 for d in range(len(shape))]
+    return index.reshape(alone).expand(*shape[:dim], -1, *shape[dim + 1 :])
+
+
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    check_index_dtype("index_select", index)
+    if index.ndim > 1:
+        raise IndexError(f"index_select: the index must be a vector, not {tuple(index.shape)}.")
+    x = _at_least_1d(input)
+    dim = check_dim("index_select", dim, x.ndim)
+    result = GATHER(x, spread(index, x.shape, dim), dim=dim, caller="index_select")
+    return result if input.ndim else result.view(())

@@ -1,0 +1,105 @@
+"""Tensors built from pieces of others: joining, repeating, flipping, masking triangles."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from minifw.core import dtypes
+from minifw.core.layout import Layout, as_ints, check_dim
+from minifw.core.op import Op
+from minifw.ops.creation import arange
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+class Cat(Op):
+    def infer(self, *parts: Layout, dim: int) -> Layout:
+        shape = list(parts[0].shape)
+        others = {(x.ndim, x.shape[:dim], x.shape[dim + 1 :]) for x in parts}
+        if len(others) > 1:
+            listed = ", ".join(str(x.shape) for x in parts)
+            raise RuntimeError(
+                f"cat: sizes must match except in dimension {dim}, but got {listed}."
+            )
+        shape[dim] = sum(x.shape[dim] for x in parts)
+        return Layout.dense(functools.reduce(dtypes.promote_types, (x.dtype for x in parts)), shape)
+
+    def definition(self, *parts: Tensor, dim: int) -> Tensor:
+        layout = self.infer(*(x._layout for x in parts), dim=dim)
+        whole = parts[0].new_empty(layout.shape, dtype=layout.dtype)
+        for place, part in zip(whole.split([x.shape[dim] for x in parts], dim), parts, strict=True):
+            place.copy_(part)
+        return whole
+
+    def gradients(self, grad: Tensor, layouts: Sequence[Layout], dim: int) -> Sequence[Tensor]:
+        return grad.split([x.shape[dim] for x in layouts], dim)
+
+
+CAT = Cat()
+
+
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if not tensors:
+        raise ValueError("cat: expected a non-empty list of tensors.")
+    if any(x.ndim == 0 for x in tensors):
+        raise RuntimeError("cat: 0-d tensors cannot be concatenated. Use stack.")
+    # As in PyTorch, a tensor of shape (0,) goes with any other shape.
+    parts = [x for x in tensors if x.shape != (0,)] or tensors
+    element = functools.reduce(dtypes.promote_types, (x.dtype for x in tensors))
+    return CAT(*parts, dim=check_dim("cat", dim, parts[0].ndim)).to(element)
+
+
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if len({x.shape for x in tensors}) != 1:
+        listed = ", ".join(str(tuple(x.shape)) for x in tensors) or "none"
+        raise RuntimeError(f"stack: expected tensors of equal size, but got {listed}.")
+    return cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
+def repeat(input: Tensor, *repeats: Any) -> Tensor:
+    """Tile the whole tensor: ab becomes abab."""
+    counts = as_ints(repeats)
+    if len(counts) < input.ndim:
+        raise RuntimeError(f"repeat: {counts} has fewer entries than shape {input.shape}.")
+    pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + input.shape, strict=True))
+    spread = input.reshape([n for _, size in pairs for n in (1, size)])
+    tiles = spread.expand([n for pair in pairs for n in pair])
+    copied = tiles._copied_as(Layout.dense(input.dtype, tiles.shape))
+    return copied.view([count * size for count, size in pairs])
+
+
+def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None) -> Tensor:
+    """Repeat each element: ab becomes aabb."""
+    if not isinstance(repeats, int):
+        raise TypeError(f"repeat_interleave: repeats must be an int, not {type(repeats).__name__}.")
+    source = input.flatten() if dim is None else input
+    dim = check_dim("repeat_interleave", dim or 0, source.ndim)
+    counts = [repeats if d == dim + 1 else 1 for d in range(source.ndim + 1)]
+    return repeat(source.unsqueeze(dim + 1), counts).flatten(dim, dim + 1)
+
+
+def flip(input: Tensor, *dims: Any) -> Tensor:
+    result = input
+    for dim in as_ints(dims):
+        backwards = arange(input.size(dim) - 1, -1, -1, device=input.device)
+        result = result.index_select(dim, backwards)
+    return result.clone() if result is input else result
+
+
+def _above_diagonal(op: str, input: Tensor) -> Tensor:
+    """Each element's column minus its row."""
+    if input.ndim < 2:
+        raise RuntimeError(f"{op}: the input must have at least 2 dimensions, not {input.shape}.")
+    rows, columns = (arange(size, device=input.device) for size in input.shape[-2:])
+    return columns - rows.unsqueeze(1)
+
+
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    return input.masked_fill(_above_diagonal("tril", input) > diagonal, 0)
+
+
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    return input.masked_fill(_above_diagonal("triu", input) < diagonal, 0)

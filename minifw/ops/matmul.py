@@ -1,0 +1,154 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minifw.core import dtypes
+from minifw.core.backend import Signature
+from minifw.core.dtypes import Array
+from minifw.core.layout import Layout, broadcast_shapes
+from minifw.core.modes import autocast_down
+from minifw.core.op import Op
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+class Matmul(Op):
+    """a @ b + bias. Either b is one matrix, or both have the same batch dimensions."""
+
+    def infer(self, a: Layout, b: Layout, bias: Layout | None) -> Layout:
+        return Layout.dense(a.dtype, (*a.shape[:-1], b.shape[-1]))
+
+    def reference(self, a: Array, b: Array, bias: Array | None) -> Any:
+        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) if b.ndim == 2 else a
+        result = np.matmul(rows, b).reshape(*a.shape[:-1], b.shape[-1])
+        return result if bias is None else result + bias
+
+    def evaluate(self, signature: Signature) -> Callable[[list[Any], list[Array]], None]:
+        a, b, bias = signature.inputs
+        if bias or a.dtype in dtypes.HALVES or signature.outputs[0].dtype is not a.dtype:
+            return super().evaluate(signature)
+        rows = (math.prod(a.shape[:-1]),) if b.ndim == 2 else a.shape[:-1]
+
+        def fill(inputs: list[Any], outputs: list[Array]) -> None:
+            left, out = inputs[0].reshape(*rows, a.shape[-1]), outputs[0].reshape(*rows, -1)
+            np.matmul(left, inputs[1], out=out)
+
+        return fill
+
+    def definition(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        """For what cuBLAS does not take: integers, and an inner size of zero."""
+        result = (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
+        return result if bias is None else result + bias
+
+    def grad_a(self, grad: Tensor, b: Tensor) -> Tensor:
+        return product(grad, b.mT)
+
+    def grad_b(self, grad: Tensor, a: Tensor, layouts: Sequence[Layout]) -> Tensor:
+        if layouts[1].ndim == 2:
+            a, grad = a.flatten(0, -2), grad.flatten(0, -2)
+        if layouts[1].strides[-1] != 1:  # a transposed weight gets its gradient in its own order
+            return product(grad.mT, a).mT
+        return product(a.mT, grad)
+
+    def grad_bias(self, grad: Tensor) -> Tensor:
+        return grad
+
+
+MATMUL = Matmul()
+
+
+def _suits_blas(x: Layout, *, as_rows: bool) -> bool:
+    """BLAS takes a matrix with one unit stride, and one stride from matrix to matrix."""
+    shape = (
+        (math.prod(x.shape[:-1]), x.shape[-1])
+        if as_rows
+        else (math.prod(x.shape[:-2]), *x.shape[-2:])
+    )
+    folded = x.reshaped(shape)
+    return folded is not None and folded.matrix_order() is not None
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`Matmul`, after copying any operand whose strides BLAS could not follow."""
+    if not _suits_blas(a._layout, as_rows=b.ndim == 2):
+        a = a.contiguous()
+    if not _suits_blas(b._layout, as_rows=False):
+        b = b.contiguous()
+    return MATMUL(a, b, None if bias is None else bias.contiguous())
+
+
+def _check_dtypes(op: str, *tensors: Tensor | None) -> None:
+    found = [x.dtype for x in tensors if x is not None]
+    if len(set(found)) > 1 or found[0] is dtypes.bool:
+        raise RuntimeError(
+            f"{op}: the operands must have the same dtype, and not bool, but got "
+            f"{', '.join(map(str, found))}. Cast with .to(dtype)."
+        )
+
+
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    a, b = autocast_down(input), autocast_down(other)
+    _check_dtypes("matmul", a, b)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise RuntimeError(
+            f"matmul: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied: "
+            "the first's columns must number the same as the second's rows."
+        )
+    if b.ndim == 1:
+        return matmul(a, b.unsqueeze(1)).squeeze(-1)
+    if a.ndim == 1:
+        return matmul(a.unsqueeze(0), b).squeeze(-2)
+    if b.ndim > 2 and a.shape[:-2] != b.shape[:-2]:
+        batch = broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
+        a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
+    return product(a, b)
+
+
+def _matmul_of_rank(op: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
+    if a.ndim != rank or b.ndim != rank or a.shape[:-2] != b.shape[:-2]:
+        raise RuntimeError(
+            f"{op}: expected two {rank}-d tensors with equal batch sizes, but got "
+            f"{tuple(a.shape)} and {tuple(b.shape)}. matmul broadcasts."
+        )
+    return matmul(a, b)
+
+
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    return _matmul_of_rank("dot", 1, input, tensor)
+
+
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _matmul_of_rank("mm", 2, input, mat2)
+
+
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _matmul_of_rank("bmm", 3, input, mat2)
+
+
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    if input.ndim != 1 or vec2.ndim != 1:
+        raise RuntimeError(f"outer: expected two vectors, but got {input.shape} and {vec2.shape}.")
+    return input.unsqueeze(1) * vec2
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input @ weight.T + bias."""
+    x, weight, bias = autocast_down(input), autocast_down(weight), autocast_down(bias)
+    _check_dtypes("linear", x, weight, bias)
+    if not x.ndim or weight.ndim not in (1, 2) or x.shape[-1] != weight.shape[-1]:
+        hint = "; did you mean weight.T?" if x.shape[-1:] == weight.shape[:1] else "."
+        raise RuntimeError(
+            f"linear: input {tuple(x.shape)} and weight {tuple(weight.shape)} must end in the "
+            f"same size. Weights are (out_features, in_features){hint}"
+        )
+    if x.ndim > 1 and weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
+        return product(x, weight.t(), bias)
+    result = matmul(x, weight.t())
+    return result if bias is None else result + bias

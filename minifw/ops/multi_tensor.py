@@ -1,0 +1,107 @@
+"""Ops over whole lists of tensors, so that an optimizer step is a few launches, not hundreds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from minifw.core import dtypes
+from minifw.core.host import feed
+from minifw.core.layout import Layout
+from minifw.core.op import Op
+from minifw.ops.elementwise import widen
+from minifw.ops.joining import stack
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+Item = TypeVar("Item", bound="Sequence[Tensor]")
+
+
+def _alike(items: Iterable[Item]) -> list[list[Item]]:
+    """The items grouped by the device and dtype of their first tensor: a kernel takes one group."""
+    groups: dict[Any, list[Item]] = {}
+    for item in items:
+        groups.setdefault((item[0].device, item[0].dtype), []).append(item)
+    return list(groups.values())
+
+
+class SumOfSquares(Op):
+    def infer(self, *tensors: Layout) -> Layout:
+        return Layout.dense(dtypes.widened(tensors[0].dtype), ())
+
+    def definition(self, *tensors: Tensor) -> Tensor:
+        return stack([(widen(x) ** 2).sum() for x in tensors]).sum()
+
+
+class InPlace(Op):
+    """An op whose outputs are always given."""
+
+    def infer(self, *inputs: Layout, **settings: Any) -> Layout:
+        raise NotImplementedError(f"{self.name} only writes in place")
+
+
+class ScaleAll(InPlace):
+    def definition(self, factor: Tensor, *tensors: Tensor) -> None:
+        for x in tensors:
+            x.mul_(factor)
+
+
+class CopyAll(InPlace):
+    """Cast each input to its output. The compiler gathers the casts of weights into one."""
+
+    def definition(self, *tensors: Tensor) -> Sequence[Tensor]:
+        return tensors
+
+
+class AdamStep(InPlace):
+    """`settings` holds lr, beta1, beta2, eps and weight decay in float64. Then, per parameter:
+    itself, its gradient, both moments, its step count and, for AMSGrad, the largest second moment.
+    """
+
+    def definition(
+        self, settings: Tensor, *tensors: Tensor, decoupled: bool, maximize: bool, amsgrad: bool
+    ) -> None:
+        lr, beta1, beta2, eps, decay = settings.unbind()
+        stride = 5 + amsgrad
+        for start in range(0, len(tensors), stride):
+            parameter, grad, mean, square, step, *peak = tensors[start : start + stride]
+            count = step.add_(1).double()
+            weights, grad = widen(parameter), widen(-grad if maximize else grad)
+            if decoupled:
+                weights = weights * (1 - lr * decay)
+            else:
+                grad = grad + decay * weights
+            first = widen(mean) + (1 - beta1) * (grad - mean)
+            second = widen(square) * beta2 + (1 - beta2) * grad**2
+            mean.copy_(first)
+            square.copy_(second)
+            if amsgrad:
+                second = peak[0].copy_(peak[0].maximum(second))
+            spread = second.sqrt() * (1 - beta2**count).rsqrt() + eps
+            parameter.copy_(weights - lr / (1 - beta1**count) * first / spread)
+
+
+SUM_OF_SQUARES, SCALE_ALL, COPY_ALL, ADAM_STEP = SumOfSquares(), ScaleAll(), CopyAll(), AdamStep()
+
+
+def total_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """The 2-norm of all the tensors' elements together, on the first one's device."""
+    groups = _alike([x] for x in tensors)
+    sums = [SUM_OF_SQUARES(*(x for (x,) in group)).to(tensors[0].device) for group in groups]
+    return sum(sums[1:], sums[0]).sqrt()
+
+
+def scale_all_(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    for group in _alike([x] for x in tensors):
+        targets = [x for (x,) in group]
+        SCALE_ALL.apply((factor.to(targets[0].device), *targets), {}, out=targets)
+
+
+def adam_step_(states: Sequence[Sequence[Tensor]], read_settings: Any, **switches: bool) -> None:
+    """Update parameters and their states, each given in the order that `AdamStep` lists."""
+    for group in _alike(states):
+        settings = feed(group[0][0]._storage.backend, read_settings)
+        inputs = [x for tensors in group for x in tensors]
+        written = [x for parameter, _, *rest in group for x in (parameter, *rest)]
+        ADAM_STEP.apply((settings, *inputs), switches, out=written)

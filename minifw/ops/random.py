@@ -1,0 +1,172 @@
+"""Random tensors. Element i's bits depend only on the seed, the call number and i."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from minifw.core import dtypes
+from minifw.core.backend import Signature
+from minifw.core.dtypes import Array
+from minifw.core.generator import Generator, default_generator
+from minifw.core.layout import Layout
+from minifw.core.op import Op
+from minifw.ops import philox
+from minifw.ops.creation import Options, blank, blank_like, filled
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+# Fractions of this many bits are exact in the type, so none rounds up to 1.
+PRECISION = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
+
+
+def _fractions(key: Array, call: int, count: int, element: dtypes.dtype) -> Array:
+    bits, precision = 8 * dtypes.widened(element).itemsize, PRECISION[element]
+    numerators = philox.draws(key, call, count, bits) >> (bits - precision)
+    fractions: Array = numerators.astype(dtypes.widened(element).numpy) * 2.0**-precision
+    return fractions
+
+
+class Sampler(Op):
+    """Fills a contiguous `layout`. `key` and `call` come from `Generator._draw`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernel = "random"
+
+    def infer(self, key: Layout, call: type, *parameters: type, layout: Layout) -> Layout:
+        return layout
+
+    def kernel_settings(self, signature: Signature) -> dict[str, Any]:
+        precision = PRECISION.get(signature.outputs[0].dtype, 0)
+        return {"distribution": self.name, "precision": precision}
+
+
+class Uniform(Sampler):
+    def reference(self, key: Array, call: int, *, layout: Layout) -> Any:
+        return _fractions(key, call, layout.numel, layout.dtype).reshape(layout.shape)
+
+
+class Normal(Sampler):
+    """Box-Muller: elements 2i and 2i + 1 share a radius and an angle."""
+
+    def reference(self, key: Array, call: int, *, layout: Layout) -> Any:
+        count = layout.numel
+        pairs = _fractions(key, call, count + count % 2, dtypes.widened(layout.dtype))
+        radius, angle = np.sqrt(-2 * np.log(1 - pairs[0::2])), 2 * math.pi * pairs[1::2]
+        pairs[0::2], pairs[1::2] = radius * np.cos(angle), radius * np.sin(angle)
+        return pairs[:count].reshape(layout.shape)
+
+
+class Integers(Sampler):
+    """From 64 bits each, so that the bias of the remainder is negligible."""
+
+    def reference(self, key: Array, call: int, low: int, span: int, *, layout: Layout) -> Any:
+        offsets = philox.draws(key, call, layout.numel, 64) % np.uint64(span)
+        return (offsets.astype(np.int64) + low).reshape(layout.shape)
+
+
+class Keep(Sampler):
+    """Dropout's mask: true where a 16-bit draw reaches the threshold."""
+
+    def reference(self, key: Array, call: int, threshold: int, *, layout: Layout) -> Any:
+        return (philox.draws(key, call, layout.numel, 16) >= threshold).reshape(layout.shape)
+
+
+UNIFORM, NORMAL, INTEGERS, KEEP = Uniform(), Normal(), Integers(), Keep()
+
+
+def draw(like: Tensor, generator: Generator | None = None) -> tuple[Tensor, int]:
+    """The key and call number for one random op on `like`'s device."""
+    return (generator or default_generator)._draw(like._storage.backend)
+
+
+def _sample(op: Sampler, like: Tensor, generator: Generator | None, *parameters: int) -> Tensor:
+    if op is not INTEGERS and not like.dtype.is_floating_point:
+        raise RuntimeError(f"{op.name}: expected a floating point dtype, not {like.dtype}.")
+    return op(*draw(like, generator), *parameters, layout=Layout.dense(like.dtype, like.shape))
+
+
+def manual_seed(seed: int) -> Generator:
+    """Seed the default generator, which serves every device."""
+    return default_generator.manual_seed(seed)
+
+
+def initial_seed() -> int:
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    default_generator.set_state(new_state)
+
+
+def rand(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """Uniform in [0, 1)."""
+    tensor = blank(size, dtypes.float32, **options)
+    return filled(tensor, _sample(UNIFORM, tensor, generator))
+
+
+def randn(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    tensor = blank(size, dtypes.float32, **options)
+    return filled(tensor, _sample(NORMAL, tensor, generator))
+
+
+def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    tensor = blank_like(input, **options)
+    return filled(tensor, _sample(UNIFORM, tensor, None))
+
+
+def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    tensor = blank_like(input, **options)
+    return filled(tensor, _sample(NORMAL, tensor, None))
+
+
+def randint(
+    low: int = 0,
+    high: int | Sequence[int] | None = None,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Uniform integers in [low, high). `randint(high, size)` starts at 0."""
+    if isinstance(high, Sequence):
+        low, high, size = 0, low, high
+    elif high is None:
+        low, high = 0, low
+    if size is None:
+        raise TypeError("randint: a size is required, as in randint(10, (3,)).")
+    tensor = blank(size, dtypes.int64, **options)
+    low, high, element = int(low), int(high), tensor.dtype
+    if element.category == dtypes.INTEGER:
+        least, most = int(np.iinfo(element.numpy).min), int(np.iinfo(element.numpy).max)
+    else:
+        most = 2 ** PRECISION.get(element, 0)
+        least = -most if element.is_floating_point else 0
+    if not (least <= low < high <= most + 1 and high - low < 2**63):
+        raise RuntimeError(f"randint: [{low}, {high}) is empty or does not fit in {element}.")
+    return filled(tensor, _sample(INTEGERS, tensor, generator, low, high - low))
+
+
+def uniform_(
+    input: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None
+) -> Tensor:
+    if not (a <= b and math.isfinite(b - a)):
+        raise RuntimeError(f"uniform_: expected a finite range, but got [{a}, {b}).")
+    return input.copy_(_sample(UNIFORM, input, generator) * (b - a) + a)
+
+
+def normal_(
+    input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
+) -> Tensor:
+    if not std >= 0:
+        raise RuntimeError(f"normal_: std must be at least 0, not {std}.")
+    return input.copy_(_sample(NORMAL, input, generator) * std + mean)

@@ -1,0 +1,144 @@
+"""Mathematical functions of one tensor."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minifw.core.dtypes import Array
+from minifw.core.modes import autocast_up
+from minifw.ops.elementwise import Elementwise, floating, numeric, promoted
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+def numpy_erf(x: Array) -> Any:
+    from scipy import special  # slow to import, and few programs need it
+
+    return special.erf(x)
+
+
+def numpy_sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def zero_gradient(grad: Tensor) -> Tensor:
+    return grad.new_zeros(grad.shape)
+
+
+NEG = Elementwise("neg", np.negative, "-x", numeric, x=lambda grad: -grad)
+ABS = Elementwise("abs", np.abs, "absolute(x)", numeric, x=lambda grad, x: grad * x.sign())
+SIGN = Elementwise(
+    "sign", lambda x: 1 * (x > 0) - (x < 0), "(x > 0) - (x < 0)", promoted, x=zero_gradient
+)
+FLOOR = Elementwise("floor", np.floor, "floor(x)", floating, x=zero_gradient)
+CEIL = Elementwise("ceil", np.ceil, "ceil(x)", floating, x=zero_gradient)
+ROUND = Elementwise("round", np.rint, "rint(x)", floating, x=zero_gradient)
+SQUARE = Elementwise("square", np.square, "x * x", floating, x=lambda grad, x: grad * (2 * x))
+CUBE = Elementwise(
+    "cube", lambda x: x * x * x, "x * x * x", floating, x=lambda grad, x: grad * (3 * x**2)
+)
+SQRT = Elementwise("sqrt", np.sqrt, "sqrt(x)", floating, x=lambda grad, out: grad / (2 * out))
+RSQRT = Elementwise(
+    "rsqrt",
+    lambda x: 1 / np.sqrt(x),
+    "rsqrt(x)",
+    floating,
+    x=lambda grad, out: -0.5 * grad * out**3,
+)
+RECIPROCAL = Elementwise(
+    "reciprocal", np.reciprocal, "1 / x", floating, x=lambda grad, out: -grad * out**2
+)
+EXP = Elementwise("exp", np.exp, "exp(x)", floating, x=lambda grad, out: grad * out)
+EXPM1 = Elementwise("expm1", np.expm1, "expm1(x)", floating, x=lambda grad, out: grad * (out + 1))
+LOG = Elementwise("log", np.log, "log(x)", floating, x=lambda grad, x: grad / x)
+LOG1P = Elementwise("log1p", np.log1p, "log1p(x)", floating, x=lambda grad, x: grad / (x + 1))
+SIN = Elementwise("sin", np.sin, "sin(x)", floating, x=lambda grad, x: grad * x.cos())
+COS = Elementwise("cos", np.cos, "cos(x)", floating, x=lambda grad, x: -grad * x.sin())
+TANH = Elementwise("tanh", np.tanh, "tanh(x)", floating, x=lambda grad, out: grad * (1 - out**2))
+SIGMOID = Elementwise(
+    "sigmoid", numpy_sigmoid, "sigmoid(x)", floating, x=lambda grad, out: grad * (1 - out) * out
+)
+ERF = Elementwise(
+    "erf",
+    numpy_erf,
+    "erf(x)",
+    floating,
+    x=lambda grad, x: grad * (2 / math.sqrt(math.pi)) * (-(x**2)).exp(),
+)
+
+
+def neg(input: Tensor) -> Tensor:
+    return NEG(input)
+
+
+def abs(input: Tensor) -> Tensor:
+    return ABS(input)
+
+
+def sign(input: Tensor) -> Tensor:
+    return SIGN(input)
+
+
+def floor(input: Tensor) -> Tensor:
+    return FLOOR(input) if input.dtype.is_floating_point else input.clone()
+
+
+def ceil(input: Tensor) -> Tensor:
+    return CEIL(input) if input.dtype.is_floating_point else input.clone()
+
+
+def round(input: Tensor) -> Tensor:
+    """Ties go to the even neighbour."""
+    return ROUND(input) if input.dtype.is_floating_point else input.clone()
+
+
+def sqrt(input: Tensor) -> Tensor:
+    return SQRT(input)
+
+
+def rsqrt(input: Tensor) -> Tensor:
+    return RSQRT(autocast_up(input))
+
+
+def reciprocal(input: Tensor) -> Tensor:
+    return RECIPROCAL(autocast_up(input))
+
+
+def exp(input: Tensor) -> Tensor:
+    return EXP(autocast_up(input))
+
+
+def expm1(input: Tensor) -> Tensor:
+    return EXPM1(autocast_up(input))
+
+
+def log(input: Tensor) -> Tensor:
+    return LOG(autocast_up(input))
+
+
+def log1p(input: Tensor) -> Tensor:
+    return LOG1P(autocast_up(input))
+
+
+def sin(input: Tensor) -> Tensor:
+    return SIN(input)
+
+
+def cos(input: Tensor) -> Tensor:
+    return COS(input)
+
+
+def tanh(input: Tensor) -> Tensor:
+    return TANH(input)
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    return SIGMOID(input)
+
+
+def erf(input: Tensor) -> Tensor:
+    return ERF(input)

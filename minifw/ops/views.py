@@ -1,0 +1,309 @@
+"""Views: another layout over the same storage. None of these launches a kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+from minifw.core import dtypes
+from minifw.core.layout import Layout, Shape, as_ints, check_dim
+from minifw.core.op import View
+from minifw.core.state import state
+from minifw.core.tape import Gradients
+from minifw.ops.creation import arange
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+Placement = list[tuple[Layout, int]]  # per output: its layout, and its offset from the input's
+
+
+def _replaced(values: Shape, dim: int, value: int) -> Shape:
+    return (*values[:dim], value, *values[dim + 1 :])
+
+
+class Reshape(View):
+    def infer(self, x: Layout, *, shape: Shape) -> Placement:
+        layout = x.reshaped(shape)
+        if layout is None:
+            raise RuntimeError(
+                f"view: shape {shape} is not compatible with the input's size {x.shape} and "
+                f"stride {x.strides}. Use .reshape(), which copies when it must."
+            )
+        return [(layout, 0)]
+
+    def grad_x(self, grad: Tensor, layouts: Sequence[Layout]) -> Tensor:
+        return reshape(grad, layouts[0].shape)
+
+
+class Permute(View):
+    def infer(self, x: Layout, *, order: Shape) -> Placement:
+        return [(x.permuted(order), 0)]
+
+    def grad_x(self, grad: Tensor, order: Shape) -> Tensor:
+        return PERMUTE(grad, order=tuple(map(order.index, range(len(order)))))
+
+
+class Expand(View):
+    def infer(self, x: Layout, *, shape: Shape) -> Placement:
+        return [(x.broadcast(shape), 0)]
+
+    def grad_x(self, grad: Tensor) -> Tensor:
+        return grad  # the engine undoes broadcasts
+
+
+class Slice(View):
+    def infer(self, x: Layout, *, dim: int, start: int, length: int, step: int) -> Placement:
+        strides = _replaced(x.strides, dim, x.strides[dim] * step)
+        return [(Layout(x.dtype, _replaced(x.shape, dim, length), strides), start * x.strides[dim])]
+
+    def grad_x(
+        self, grad: Tensor, layouts: Sequence[Layout], dim: int, start: int, length: int, step: int
+    ) -> Tensor:
+        whole = grad.new_zeros(layouts[0].shape)
+        SLICE(whole, dim=dim, start=start, length=length, step=step).copy_(grad)
+        return whole
+
+
+class Split(View):
+    """Slices that cover the input, so that their gradients are joined instead of summed."""
+
+    def infer(self, x: Layout, *, dim: int, sizes: Shape) -> Placement:
+        starts = itertools.accumulate(sizes, initial=0)
+        return [
+            SLICE.infer(x, dim=dim, start=start, length=size, step=1)[0]
+            for start, size in zip(starts, sizes, strict=False)
+        ]
+
+    def grad_x(self, grads: Gradients, layouts: Sequence[Layout], dim: int, sizes: Shape) -> Tensor:
+        from minifw.ops.joining import cat  # each is the other's gradient
+
+        some = next(grad for grad in grads if grad is not None)
+        parts = [
+            some.new_zeros(_replaced(layouts[0].shape, dim, size)) if grad is None else grad
+            for grad, size in zip(grads, sizes, strict=True)
+        ]
+        return cat(parts, dim)
+
+
+class AsStrided(View):
+    def infer(self, x: Layout, *, shape: Shape, strides: Shape, shift: int) -> Placement:
+        return [(Layout(x.dtype, shape, strides), shift)]
+
+    def grad_x(
+        self, grad: Tensor, layouts: Sequence[Layout], shape: Shape, strides: Shape, shift: int
+    ) -> Tensor:
+        """Add the gradient into a picture of the storage, and read that as the input does."""
+        source, window = layouts[0], Layout(grad.dtype, shape, strides)
+        source_start, window_start = max(-shift, 0), max(shift, 0)
+        size = max(source_start + source.extent, window_start + window.extent)
+        picture = _added_into_storage(grad, window, window_start, size)
+        if source.may_overlap:
+            sharers = _added_into_storage(grad.new_ones(source.shape), source, source_start, size)
+            picture = picture / sharers.clamp_min(1)
+        return window_of(picture, source, source_start)
+
+
+def _added_into_storage(values: Tensor, layout: Layout, start: int, size: int) -> Tensor:
+    picture = values.new_zeros(size)
+    if not layout.may_overlap:
+        window_of(picture, layout, start).copy_(values)
+        return picture
+    places = window_of(arange(size, dtype=dtypes.int64, device=values.device), layout, start)
+    return picture.scatter_add(0, places.flatten(), values.flatten())
+
+
+RESHAPE, PERMUTE, EXPAND = Reshape(), Permute(), Expand()
+SLICE, SPLIT, AS_STRIDED = Slice(), Split(), AsStrided()
+
+
+def window_of(input: Tensor, layout: Layout, shift: int) -> Tensor:
+    """The view with `layout` that starts `shift` elements after the input does."""
+    return AS_STRIDED(input, shape=layout.shape, strides=layout.strides, shift=shift)
+
+
+def as_strided(
+    input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
+    layout = Layout(input.dtype, as_ints(size), as_ints(stride))
+    if state.tracer is not None and (
+        storage_offset is not None or layout.extent > input._layout.extent
+    ):
+        state.tracer.pin(input._storage)
+    offset = input._offset if storage_offset is None else storage_offset
+    if len(size) != len(stride) or min((*layout.shape, *layout.strides, offset)) < 0:
+        raise RuntimeError(
+            f"as_strided: size {layout.shape} and stride {layout.strides} must be equally long, "
+            f"and neither they nor the offset {offset} may be negative."
+        )
+    capacity = input._storage.nbytes // input.dtype.itemsize
+    if layout.numel and offset + layout.extent > capacity:
+        raise RuntimeError(
+            f"as_strided: size {layout.shape}, stride {layout.strides} and offset {offset} are "
+            f"out of bounds for a storage of {capacity} elements."
+        )
+    return window_of(input, layout, offset - input._offset)
+
+
+def _resolved(op: str, input: Tensor, sizes: Sequence[Any]) -> Shape:
+    """The shape with its -1 worked out."""
+    shape, count = as_ints(sizes), input._layout.numel
+    known = math.prod(size for size in shape if size != -1)
+    resolved = shape
+    if shape.count(-1) == 1 and known > 0:
+        resolved = _replaced(shape, shape.index(-1), count // known)
+    if math.prod(resolved) != count or min(resolved, default=0) < 0:
+        raise RuntimeError(
+            f"{op}: shape {shape} is invalid for input of size {count}, {input._layout.shape}."
+        )
+    return resolved
+
+
+def view(input: Tensor, *shape: Any) -> Tensor:
+    return RESHAPE(input, shape=_resolved("view", input, shape))
+
+
+def reshape(input: Tensor, *shape: Any) -> Tensor:
+    """A view if the strides allow one, else a copy."""
+    resolved = _resolved("reshape", input, shape)
+    viewable = input._layout.reshaped(resolved) is not None
+    return RESHAPE(input if viewable else input.contiguous(), shape=resolved)
+
+
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    return view(input, other.shape)
+
+
+def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    return reshape(input, other.shape)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    first, last = (check_dim("flatten", dim, input.ndim) for dim in (start_dim, end_dim))
+    if first > last:
+        raise RuntimeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}.")
+    shape = input._layout.shape
+    return reshape(input, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    dim, shape = check_dim("unflatten", dim, input.ndim), input._layout.shape
+    return view(input, (*shape[:dim], *sizes, *shape[dim + 1 :]))
+
+
+def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    chosen = range(input.ndim) if dim is None else as_ints([dim])
+    dims = {check_dim("squeeze", each, input.ndim) for each in chosen}
+    kept = (size for d, size in enumerate(input._layout.shape) if size != 1 or d not in dims)
+    return RESHAPE(input, shape=tuple(kept))
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    dim, shape = check_dim("unsqueeze", dim, input.ndim + 1), input._layout.shape
+    return RESHAPE(input, shape=(*shape[:dim], 1, *shape[dim:]))
+
+
+def permute(input: Tensor, *dims: Any) -> Tensor:
+    order = tuple(check_dim("permute", dim, input.ndim) for dim in as_ints(dims))
+    if sorted(order) != list(range(input.ndim)):
+        raise RuntimeError(
+            f"permute: {as_ints(dims)} must name each of the {input.ndim} dimensions once."
+        )
+    return PERMUTE(input, order=order)
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    first, second = (check_dim("transpose", dim, input.ndim) for dim in (dim0, dim1))
+    swapped = {first: second, second: first}
+    return PERMUTE(input, order=tuple(swapped.get(dim, dim) for dim in range(input.ndim)))
+
+
+def t(input: Tensor) -> Tensor:
+    if input.ndim > 2:
+        raise RuntimeError(f"t: expected at most 2 dimensions, but got {input.shape}. Use .mT.")
+    return transpose(input, 0, -1)
+
+
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    moved, places = (
+        [check_dim("movedim", dim, input.ndim) for dim in as_ints([dims])]
+        for dims in (source, destination)
+    )
+    if not len(set(moved)) == len(moved) == len(places) == len(set(places)):
+        raise RuntimeError(f"movedim: {source} and {destination} must pair distinct dimensions.")
+    order = [dim for dim in range(input.ndim) if dim not in moved]
+    for place, dim in sorted(zip(places, moved, strict=True)):
+        order.insert(place, dim)
+    return PERMUTE(input, order=tuple(order[: input.ndim]))
+
+
+def expand(input: Tensor, *sizes: Any) -> Tensor:
+    wanted = as_ints(sizes)
+    padded = (None,) * (len(wanted) - input.ndim) + input._layout.shape
+    pairs = list(zip(padded, wanted, strict=False))
+    shape = tuple(old if new == -1 and old is not None else new for old, new in pairs)
+    fits = all(old in (None, 1, new) and new >= 0 for old, new in zip(padded, shape, strict=False))
+    if len(wanted) < input.ndim or not fits:
+        raise RuntimeError(
+            f"expand: cannot expand {input._layout.shape} to {wanted}: only sizes of 1 can grow."
+        )
+    return EXPAND(input, shape=shape)
+
+
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    return expand(input, other.shape)
+
+
+def _size_along(op: str, input: Tensor, dim: int) -> tuple[int, int]:
+    if input.ndim == 0:
+        raise IndexError(f"{op}: a 0-d tensor has no dimension {dim}. Use .item() for its value.")
+    dim = check_dim(op, dim, input.ndim)
+    return dim, input._layout.shape[dim]
+
+
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    dim, size = _size_along("narrow", input, dim)
+    first = operator.index(start + size if start < 0 else start)
+    if first < 0 or length < 0 or first + length > size:
+        raise RuntimeError(f"narrow: start {start} and length {length} exceed the size {size}.")
+    return SLICE(input, dim=dim, start=first, length=operator.index(length), step=1)
+
+
+def select(input: Tensor, dim: int, index: SupportsIndex) -> Tensor:
+    dim, size = _size_along("select", input, dim)
+    position = operator.index(index)
+    if not -size <= position < size:
+        raise IndexError(f"index {position} is out of bounds for dimension {dim} with size {size}.")
+    return squeeze(SLICE(input, dim=dim, start=position % size, length=1, step=1), dim)
+
+
+def split(
+    tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
+) -> tuple[Tensor, ...]:
+    dim, size = _size_along("split", tensor, dim)
+    if isinstance(split_size_or_sections, Sequence):
+        sizes = as_ints(split_size_or_sections)
+    else:
+        step = operator.index(split_size_or_sections)
+        starts = range(0, size, step) if step > 0 else ()
+        sizes = tuple(min(step, size - start) for start in starts) or (0,)
+    if sum(sizes) != size or min(sizes, default=0) < 0:
+        raise RuntimeError(
+            f"split: {split_size_or_sections} does not divide up size {size} of dimension {dim}."
+        )
+    return tuple(SPLIT.all_outputs(tensor, dim=dim, sizes=sizes))
+
+
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    if chunks <= 0:
+        raise RuntimeError(f"chunk: chunks must be positive, not {chunks}.")
+    size = _size_along("chunk", input, dim)[1]
+    return split(input, -(-size // chunks) if size else [0] * chunks, dim)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    dim, size = _size_along("unbind", input, dim)
+    return tuple(squeeze(part, dim) for part in split(input, [1] * size, dim))

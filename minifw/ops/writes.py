@@ -1,0 +1,206 @@
+"""Writing in place, and what that does to history.
+
+A write through a view changes the history of its base. The base's other views notice the next
+time that they are used: see `TensorBase._current_edge`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from minifw.core.dtypes import Number
+from minifw.core.layout import Layout, broadcast_shapes
+from minifw.core.op import describe
+from minifw.core.state import state
+from minifw.core.tape import Gradients, Leaf, Record
+from minifw.core.tensor_base import TensorBase, allocate
+from minifw.ops import arithmetic, comparison, unary
+from minifw.ops.elementwise import COPY, Elementwise, TensorLike, as_operand
+from minifw.ops.views import window_of
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+class Write(Record):
+    """The history of a base after a window of it was overwritten. Inputs: old base, new values."""
+
+    __slots__ = ("shift", "window")
+    window: Layout
+    shift: int
+
+    def backward(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        (grad,) = grads
+        assert grad is not None
+        whole = allocate(grad._storage.backend, self.layouts[0]).copy_(grad)
+        window = window_of(whole, self.window, self.shift)
+        written = window.clone() if needs[1] else None
+        if needs[0]:
+            window.zero_()
+        return whole, written
+
+
+def _base_of(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return base if base is not None and base._storage is tensor._storage else tensor
+
+
+def _is_recorded(op: str, target: Tensor, sources: Sequence[TensorLike]) -> bool:
+    """Whether a write joins the tape. Raises if it may not be made at all."""
+    if target._layout.may_overlap:
+        raise RuntimeError(
+            f"{op}: more than one element of the written-to tensor refers to a single memory "
+            f"location (shape {target._layout.shape}, strides {target.stride()}). Clone it first."
+        )
+    if not (state.grad_enabled and target.dtype.is_floating_point):
+        return False
+    base = _base_of(target)
+    if base._edge is not None and isinstance(base._edge[0], Leaf):
+        raise RuntimeError(
+            f"{op}: a leaf Variable that requires grad, or a view of one, is being used in an "
+            "in-place operation. Write under minifw.no_grad(), or use the out-of-place op."
+        )
+    return any(isinstance(x, TensorBase) and x.requires_grad for x in (base, *sources))
+
+
+def _check_fits(op: str, target: Tensor, shape: Sequence[int]) -> None:
+    if broadcast_shapes(op, target._layout.shape, tuple(shape)) != target._layout.shape:
+        raise RuntimeError(
+            f"{op}: an in-place op cannot grow its target, but {tuple(shape)} does not "
+            f"broadcast to {target._layout.shape}."
+        )
+
+
+def _clashes(target: Tensor, source: TensorLike) -> bool:
+    """Whether a kernel could overwrite part of `source` before it has read that part."""
+    if not isinstance(source, TensorBase) or source._storage is not target._storage:
+        return False
+    if (source._layout, source._offset) == (target._layout, target._offset):
+        return False
+    ends = (x._offset + x._layout.extent for x in (source, target))
+    return max(source._offset, target._offset) < min(ends)
+
+
+def copy_(target: Tensor, src: TensorLike, non_blocking: bool = False) -> Tensor:
+    src = as_operand("copy_", src)
+    recorded = _is_recorded("copy_", target, [src])
+    if isinstance(src, TensorBase):
+        _check_fits("copy_", target, src.shape)
+        src = src.clone() if _clashes(target, src) else src.to(target.device)
+    if recorded:
+        base = _base_of(target)
+        edge = src._current_edge() if isinstance(src, TensorBase) else None
+        record = Write([base._edge, edge], [base._layout, describe(src)])
+        record.window, record.shift = target._layout, target._offset - base._offset
+        base._set_history((record, 0))
+    return COPY(src, out=target)
+
+
+def update(target: Tensor, op: Elementwise, *others: TensorLike) -> Tensor:
+    """`target = op(target, *others)`, in target's own memory."""
+    name = f"{op.name}_"
+    operands = op.operands([target, *others])
+    result = op.infer(*map(describe, operands))
+    _check_fits(name, target, result.shape)
+    if result.dtype.category > target.dtype.category:
+        raise RuntimeError(f"{name}: result type {result.dtype} can't be cast to {target.dtype}.")
+    if not _is_recorded(name, target, operands):
+        if any(_clashes(target, other) for other in operands):
+            return COPY(op(*operands), out=target)
+        return op(*operands, out=target)
+    if any(op.inputs[0] in rule.names for rule in op.rules.values()):
+        # A gradient needs the old values, which are about to be overwritten.
+        before = target.clone()
+        operands = [before if operand is target else operand for operand in operands]
+    values = op(*operands).to(target.dtype)
+    if _base_of(target) is not target:
+        return copy_(target, values)
+    target._set_history(values._edge)
+    return COPY(values, out=target)
+
+
+def fill_(input: Tensor, value: TensorLike) -> Tensor:
+    if isinstance(value, TensorBase) and value.ndim:
+        raise RuntimeError(f"fill_: the value must be 0-d, but has shape {value.shape}.")
+    return copy_(input, value)
+
+
+def zero_(input: Tensor) -> Tensor:
+    return copy_(input, 0)
+
+
+def add_(input: Tensor, other: TensorLike, *, alpha: Number = 1) -> Tensor:
+    return update(input, arithmetic.ADD, arithmetic.scaled(other, alpha))
+
+
+def sub_(input: Tensor, other: TensorLike, *, alpha: Number = 1) -> Tensor:
+    return update(input, arithmetic.SUB, arithmetic.scaled(other, alpha))
+
+
+def mul_(input: Tensor, other: TensorLike) -> Tensor:
+    return update(input, arithmetic.MUL, other)
+
+
+def div_(input: Tensor, other: TensorLike, *, rounding_mode: str | None = None) -> Tensor:
+    return update(input, arithmetic.division(rounding_mode), other)
+
+
+def floor_divide_(input: Tensor, other: TensorLike) -> Tensor:
+    return update(input, arithmetic.FLOOR_DIVIDE, other)
+
+
+def remainder_(input: Tensor, other: TensorLike) -> Tensor:
+    return update(input, arithmetic.REMAINDER, other)
+
+
+def pow_(input: Tensor, exponent: TensorLike) -> Tensor:
+    return update(input, arithmetic.POW, exponent)
+
+
+def bitwise_and_(input: Tensor, other: TensorLike) -> Tensor:
+    return update(input, comparison.BITWISE_AND, other)
+
+
+def bitwise_or_(input: Tensor, other: TensorLike) -> Tensor:
+    return update(input, comparison.BITWISE_OR, other)
+
+
+def bitwise_xor_(input: Tensor, other: TensorLike) -> Tensor:
+    return update(input, comparison.BITWISE_XOR, other)
+
+
+def neg_(input: Tensor) -> Tensor:
+    return update(input, unary.NEG)
+
+
+def sqrt_(input: Tensor) -> Tensor:
+    return update(input, unary.SQRT)
+
+
+def exp_(input: Tensor) -> Tensor:
+    return update(input, unary.EXP)
+
+
+def lerp_(input: Tensor, end: Tensor, weight: TensorLike) -> Tensor:
+    return update(input, arithmetic.LERP, end, weight)
+
+
+def addcmul_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    return add_(input, tensor1 * tensor2, alpha=value)
+
+
+def addcdiv_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    return add_(input, tensor1 / tensor2, alpha=value)
+
+
+def clamp_(input: Tensor, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
+    if min is None and max is None:
+        raise RuntimeError("clamp_: at least one of min and max must be given.")
+    if min is not None:
+        update(input, arithmetic.CLAMP_MIN, min)
+    return input if max is None else update(input, arithmetic.CLAMP_MAX, max)
+
+
+def masked_fill_(input: Tensor, mask: Tensor, value: TensorLike) -> Tensor:
+    return update(input, comparison.MASKED_FILL, mask, value)
