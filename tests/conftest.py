@@ -1,0 +1,65 @@
+"""`device` runs a test on the CPU and on CUDA.
+
+CUDA is the simulator by default, and a real GPU with `pytest --device cuda`.
+"""
+
+import functools
+import sys
+
+import pytest
+
+import minifw
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cpu", "simulator", "cuda"],
+        help="run the per-device tests here only (default: cpu, and on Linux the simulator)",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real GPU, so runs only with --device cuda")
+    if config.getoption("--device") == "cuda" and not minifw.cuda.is_available():
+        raise pytest.UsageError("--device cuda: no usable GPU was found. Run `minifw doctor`.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") != "cuda":
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("--device")
+        default = ["cpu", "simulator"] if sys.platform == "linux" else ["cpu"]
+        metafunc.parametrize("device", [chosen] if chosen else default, indirect=True)
+
+
+@functools.cache
+def start_simulator():
+    from tests.simulator import install
+
+    install()
+
+
+@pytest.fixture
+def device(request):
+    if request.param == "simulator":
+        start_simulator()
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
+@pytest.fixture
+def cuda(request):
+    """For tests of the CUDA back end alone."""
+    if request.config.getoption("--device") != "cuda":
+        start_simulator()
+    return "cuda"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    minifw.manual_seed(0)
