@@ -50,6 +50,7 @@ from minifw.ops.arithmetic import (
     square,
     sub,
 )
+from minifw.ops.choosing import bernoulli, multinomial, randperm
 from minifw.ops.comparison import (
     allclose,
     bitwise_and,
@@ -91,9 +92,9 @@ from minifw.ops.creation import (
     zeros,
     zeros_like,
 )
+from minifw.ops.einsum import einsum
 from minifw.ops.gathering import gather, index_select, scatter, scatter_add
-from minifw.ops.indexing import nonzero
-from minifw.ops.joining import cat, flip, repeat_interleave, stack, tril, triu
+from minifw.ops.joining import cat, flip, repeat_interleave, roll, stack, tril, triu
 from minifw.ops.matmul import bmm, dot, matmul, mm, outer
 from minifw.ops.random import (
     get_rng_state,
@@ -122,7 +123,9 @@ from minifw.ops.reductions import (
     sum,
     var,
 )
+from minifw.ops.scans import cumsum, nonzero
 from minifw.ops.softmax import log_softmax, softmax
+from minifw.ops.sorting import argsort, sort, topk
 from minifw.ops.unary import (
     abs,
     ceil,
@@ -187,10 +190,12 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "as_strided",
     "as_tensor",
     "autocast",
     "autograd",
+    "bernoulli",
     "bfloat16",
     "bitwise_and",
     "bitwise_not",
@@ -207,11 +212,13 @@ __all__ = [
     "clone",
     "cos",
     "cuda",
+    "cumsum",
     "device",
     "div",
     "dot",
     "double",
     "dtype",
+    "einsum",
     "empty",
     "empty_like",
     "enable_grad",
@@ -277,6 +284,7 @@ __all__ = [
     "mm",
     "movedim",
     "mul",
+    "multinomial",
     "nan",
     "narrow",
     "ne",
@@ -298,11 +306,13 @@ __all__ = [
     "randint",
     "randn",
     "randn_like",
+    "randperm",
     "reciprocal",
     "relu",
     "remainder",
     "repeat_interleave",
     "reshape",
+    "roll",
     "round",
     "rsqrt",
     "scatter",
@@ -314,6 +324,7 @@ __all__ = [
     "sign",
     "sin",
     "softmax",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -325,6 +336,7 @@ __all__ = [
     "t",
     "tanh",
     "tensor",
+    "topk",
     "transpose",
     "tril",
     "triu",

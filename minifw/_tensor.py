@@ -23,6 +23,7 @@ from minifw.core.tensor_base import TensorBase, wrap
 from minifw.ops import (
     activations,
     arithmetic,
+    choosing,
     comparison,
     conversion,
     creation,
@@ -32,6 +33,8 @@ from minifw.ops import (
     joining,
     random,
     reductions,
+    scans,
+    sorting,
     unary,
     views,
     writes,
@@ -508,6 +511,7 @@ class Tensor(TensorBase):
     flip = joining.flip
     repeat = joining.repeat
     repeat_interleave = joining.repeat_interleave
+    roll = joining.roll
     tril = joining.tril
     triu = joining.triu
 
@@ -518,7 +522,12 @@ class Tensor(TensorBase):
     scatter_add = gathering.scatter_add
     scatter_add_ = gathering.scatter_add_
 
-    nonzero = indexing.nonzero
+    cumsum = scans.cumsum
+    nonzero = scans.nonzero
+
+    argsort = sorting.argsort
+    sort = sorting.sort
+    topk = sorting.topk
 
     add_ = writes.add_
     addcdiv_ = writes.addcdiv_
@@ -537,6 +546,8 @@ class Tensor(TensorBase):
     sub_ = writes.sub_
     zero_ = writes.zero_
 
+    bernoulli = choosing.bernoulli
+    multinomial = choosing.multinomial
     normal_ = random.normal_
     uniform_ = random.uniform_
 

@@ -1,4 +1,4 @@
-"""Dropout, alone and fused with what surrounds it. Backward draws the mask again: none is stored."""
+"""Dropout, alone and fused with its neighbours. Backward draws the mask again: none is stored."""
 
 from __future__ import annotations
 

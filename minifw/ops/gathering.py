@@ -155,6 +155,14 @@ def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return input.copy_(scatter_add(input, dim, index, src))
 
 
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Without `num_classes`, the largest index decides a shape, so this waits."""
+    check_index_dtype("one_hot", tensor)
+    classes = int(tensor.amax()) + 1 if num_classes == -1 else num_classes
+    zeros = tensor.new_zeros((), dtype=dtypes.int64).expand(*tensor.shape, max(classes, 0))
+    return _scatter("one_hot", zeros, -1, tensor.unsqueeze(-1), 1)
+
+
 def spread(index: Tensor, shape: Sequence[int], dim: int) -> Tensor:
     """A 1-d index repeated across the other dimensions of `shape`, without a copy."""
     alone = [index.numel() if d == dim else 1 for d in range(len(shape))]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from minifw.core import dtypes, host
+from minifw.core import dtypes
 from minifw.core.layout import Shape, broadcast_shapes
 from minifw.core.tensor_base import TensorBase
 from minifw.ops.comparison import where
@@ -19,12 +19,6 @@ from minifw.ops.views import SLICE
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
-
-
-def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    """The indices of the nonzero elements. Their number decides a shape, so this waits."""
-    found = tensor(np.argwhere(host.to_array(input.bool())), device=input.device)
-    return found.unbind(1) if as_tuple else found
 
 
 def _is_mask(item: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Tensors built from pieces of others: joining, repeating, flipping, masking triangles."""
+"""Tensors built from pieces of others: joining, padding, repeating, reordering, triangles."""
 
 from __future__ import annotations
 
@@ -87,6 +87,45 @@ def flip(input: Tensor, *dims: Any) -> Tensor:
         backwards = arange(input.size(dim) - 1, -1, -1, device=input.device)
         result = result.index_select(dim, backwards)
     return result.clone() if result is input else result
+
+
+def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] = ()) -> Tensor:
+    """Shift along `dims`, or else as if flat. What leaves at one end enters at the other."""
+    steps, chosen = as_ints([shifts]), as_ints([() if dims is None else dims])
+    if len(steps) != max(len(chosen), 1):
+        raise RuntimeError(f"roll: shifts {steps} and dims {chosen} must be equally long.")
+    if not chosen:
+        return roll(input.flatten(), steps, 0).view(input.shape)
+    result = input
+    for shift, dim in zip(steps, chosen, strict=True):
+        size = input.size(dim)
+        wrapped = shift % max(size, 1)
+        result = cat(result.split([size - wrapped, wrapped], dim)[::-1], dim)
+    return result
+
+
+def pad(
+    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Tensor:
+    """Add (before, after) elements per dimension, starting with the last. Negative counts crop."""
+    if mode != "constant":
+        raise NotImplementedError(f"pad: only mode 'constant' is supported, not {mode!r}.")
+    counts = as_ints(pad)
+    if len(counts) % 2 or len(counts) > 2 * input.ndim:
+        raise RuntimeError(f"pad: {counts} must be at most one pair per size in {input.shape}.")
+    result = input
+    for place, (before, after) in enumerate(zip(counts[::2], counts[1::2], strict=True)):
+        dim = input.ndim - 1 - place
+        start, length = max(-before, 0), input.shape[dim] + min(before, 0) + min(after, 0)
+        if length < 0:
+            raise RuntimeError(f"pad: {counts} crops more than there is of {input.shape}.")
+        result = result.narrow(dim, start, length) if min(before, after) < 0 else result
+        if max(before, after) > 0:
+            border = input.new_full((), value or 0)
+            head, tail = result.shape[:dim], result.shape[dim + 1 :]
+            first, last = (border.expand(*head, max(n, 0), *tail) for n in (before, after))
+            result = CAT(first, result, last, dim=dim)
+    return result.clone() if result._storage is input._storage else result
 
 
 def _above_diagonal(op: str, input: Tensor) -> Tensor:

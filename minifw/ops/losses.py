@@ -110,7 +110,7 @@ def _classes_last(op: str, input: Tensor, weight: Tensor | None) -> Tensor:
     scores = scores.movedim(1, -1) if input.ndim > 2 else scores
     if weight is not None and weight.shape != scores.shape[-1:]:
         raise RuntimeError(
-            f"{op}: weight has shape {tuple(weight.shape)}, but there are {scores.shape[-1]} classes."
+            f"{op}: weight has shape {tuple(weight.shape)} for {scores.shape[-1]} classes."
         )
     return scores
 

@@ -129,6 +129,14 @@ def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return filled(tensor, _sample(NORMAL, tensor, None))
 
 
+def whole_numbers(element: dtypes.dtype) -> tuple[int, int]:
+    """The ends of the range in which a type holds every integer."""
+    if element.category == dtypes.INTEGER:
+        return int(np.iinfo(element.numpy).min), int(np.iinfo(element.numpy).max)
+    most = 2 ** PRECISION.get(element, 0)
+    return -most if element.is_floating_point else 0, most
+
+
 def randint(
     low: int = 0,
     high: int | Sequence[int] | None = None,
@@ -146,11 +154,7 @@ def randint(
         raise TypeError("randint: a size is required, as in randint(10, (3,)).")
     tensor = blank(size, dtypes.int64, **options)
     low, high, element = int(low), int(high), tensor.dtype
-    if element.category == dtypes.INTEGER:
-        least, most = int(np.iinfo(element.numpy).min), int(np.iinfo(element.numpy).max)
-    else:
-        most = 2 ** PRECISION.get(element, 0)
-        least = -most if element.is_floating_point else 0
+    least, most = whole_numbers(element)
     if not (least <= low < high <= most + 1 and high - low < 2**63):
         raise RuntimeError(f"randint: [{low}, {high}) is empty or does not fit in {element}.")
     return filled(tensor, _sample(INTEGERS, tensor, generator, low, high - low))

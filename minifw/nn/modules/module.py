@@ -259,7 +259,7 @@ class Module:
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy values in, or with `assign` take the tensors themselves. An error changes nothing."""
+        """Copy values in, or with `assign` take the tensors. An error changes nothing."""
         given = {key.replace("_orig_mod.", ""): value for key, value in state_dict.items()}
         own = {key: rest for key, *rest in self._saved_entries()}
         keys = IncompatibleKeys(

@@ -13,7 +13,7 @@ from minifw.ops.creation import empty
 
 
 class Embedding(Module):
-    """A table of rows, looked up by index. Row `padding_idx` starts at zero and gets no gradient."""
+    """Rows that are looked up by index. Row `padding_idx` starts at zero and gets no gradient."""
 
     def __init__(
         self,

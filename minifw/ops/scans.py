@@ -1,0 +1,81 @@
+"""Running sums, and finding places by them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minifw.core import dtypes
+from minifw.core.dtypes import Array
+from minifw.core.layout import Layout, check_dim
+from minifw.core.modes import autocast_up
+from minifw.core.op import Op
+from minifw.ops.comparison import where
+from minifw.ops.creation import arange
+from minifw.ops.joining import stack
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+class Cumsum(Op):
+    """Running sums along `dim`, kept in 64 bits so that long rows lose no small terms."""
+
+    def infer(self, x: Layout, *, dim: int, backwards: bool) -> Layout:
+        return Layout.dense(x.dtype, x.shape)
+
+    def reference(self, x: Array, *, dim: int, backwards: bool) -> Any:
+        flipped = (dim,) if backwards else ()
+        wide = np.float64 if x.dtype.kind == "f" else np.int64
+        return np.flip(np.cumsum(np.flip(x, flipped), dim, wide), flipped)
+
+    def definition(self, x: Tensor, *, dim: int, backwards: bool) -> Tensor:
+        """Each round doubles the number of terms that an element holds."""
+        total = x.to(dtypes.float64 if x.is_floating_point() else dtypes.int64, copy=True)
+        size = x.shape[dim]
+        for power in range((size - 1).bit_length()):
+            reach = 2**power
+            early, late = (total.narrow(dim, start, size - reach) for start in (0, reach))
+            (early if backwards else late).copy_(early + late)
+        return total
+
+    def grad_x(self, grad: Tensor, dim: int, backwards: bool) -> Tensor:
+        return CUMSUM(grad, dim=dim, backwards=not backwards)
+
+
+CUMSUM = Cumsum()
+
+
+def cumsum(input: Tensor, dim: int, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    dim = check_dim("cumsum", dim, input.ndim)
+    if dtype is None:
+        dtype = autocast_up(input).dtype if input.is_floating_point() else dtypes.int64
+    x = input.to(dtype)
+    return CUMSUM(x, dim=dim, backwards=False) if x.ndim else x.clone()
+
+
+def first_above(totals: Tensor, targets: Tensor) -> Tensor:
+    """By bisection, where each row of `totals` first exceeds each target. The last total must."""
+    last = totals.shape[-1] - 1
+    found = targets.new_zeros(targets.shape, dtype=dtypes.int64)
+    for power in reversed(range(last.bit_length())):
+        probe = (found + (2**power - 1)).clamp_max(last)
+        found = where(totals.gather(-1, probe) <= targets, probe + 1, found)
+    return found
+
+
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """The indices of the nonzero elements. Their number decides a shape, so this waits."""
+    chosen = input.bool().flatten()
+    ranks = cumsum(chosen, 0)
+    count = int(ranks[-1]) if chosen.numel() else 0
+    places = arange(chosen.numel(), device=input.device)
+    # The zeros all land in a first slot, which is then dropped.
+    rest = places.new_zeros(count + 1).scatter(0, where(chosen, ranks, 0), places)[1:]
+    indices = []
+    for size in reversed(input.shape[1:]):
+        indices.append(rest % size)
+        rest = rest // size
+    found = stack([rest, *reversed(indices)], 1)
+    return found.unbind(1) if as_tuple else found[:, : input.ndim]
