@@ -35,6 +35,8 @@ class Plan(NamedTuple):
     workspace: int = 0
     kernels: int = 1  # how many kernels a launch starts
     draws_own_mask: bool = False  # its dropout is not Philox's, so no definition can repeat it
+    # Picks the fastest variant by running them on a launch's arguments, so it spoils the outputs.
+    tune: Callable[[Sequence[Any]], None] | None = None
 
 
 class Backend(ABC):

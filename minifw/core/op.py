@@ -299,14 +299,14 @@ def find_plan(
         if plan is not None:
             return plan
     if backend.runs_references and op.reference is not None:
-        return _reference_plan(op, signature)
+        return reference_plan(op, signature)
     if op.definition is None:
         given = ", ".join(str(x.dtype) for x in inputs if isinstance(x, Layout))
         raise NotImplementedError(f"{op.name} is not implemented on {backend.device} for {given}.")
     return None
 
 
-def _reference_plan(op: Op, signature: Signature) -> Plan:
+def reference_plan(op: Op, signature: Signature) -> Plan:
     fill = op.evaluate(signature)
     described = signature.inputs + signature.outputs
     count = len(signature.inputs)

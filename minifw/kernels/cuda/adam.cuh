@@ -1,0 +1,11 @@
+// What Adam's two kernels share. Both do nothing while the bad-index flag is set, so a step
+// computed from a bad batch leaves the weights alone.
+#pragma once
+
+struct Settings {
+  float64 lr, beta1, beta2, eps, decay;
+};
+
+struct Corrections {  // of one parameter's bias, at its own step count
+  float64 step_size, spread_scale;
+};

@@ -1,0 +1,141 @@
+"""The CUDA back end, over a Runtime: the real driver's, or the tests' simulator."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from minifw.core.backend import Backend, Launch
+from minifw.core.device import device
+from minifw.core.dtypes import Array, dtype
+from minifw.core.layout import Layout
+
+Launcher: TypeAlias = Callable[[tuple[int, int], int, bytes], None]  # grid, threads, arguments
+
+
+class Runtime(ABC):
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    has_libraries = False  # cuBLASLt, cuDNN and tensor cores
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> tuple[Any, int]: ...
+
+    @abstractmethod
+    def upload(self, pointer: int, array: Array) -> None: ...
+
+    @abstractmethod
+    def download(self, pointer: int, array: Array) -> None: ...
+
+    @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def zero(self, pointer: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def load(self, name: str, source: str, shared_bytes: int) -> Launcher:
+        """Compile the kernel `name` in `source`."""
+
+    @abstractmethod
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Record the launches that `work` makes, without running them."""
+
+
+class Type(str):
+    """A C++ type given by name."""
+
+
+def _declaration(name: str, value: Any) -> str:
+    if isinstance(value, Layout):
+        value = value.dtype
+    if value is None or isinstance(value, dtype | Type):
+        return f"using {name} = {getattr(value, 'name', value or 'Absent')};"
+    if isinstance(value, bool):
+        return f"constexpr bool {name} = {str(value).lower()};"
+    if isinstance(value, int):
+        return f"constexpr int {name} = {value};"
+    return f"#define {name} {value}"
+
+
+class Kernel:
+    """One .cu file under one set of constants.
+
+    A constant is a type (a dtype, a Layout, or None for Absent), a bool, an int, or C++ text.
+    """
+
+    def __init__(
+        self, backend: CudaBackend, file: str, threads: int, shared_bytes: int = 0, **constants: Any
+    ) -> None:
+        lines = [
+            f"#define KERNEL_NAME minifw_{file}",
+            '#include "common.cuh"',
+            *(_declaration(*entry) for entry in {"THREADS": threads, **constants}.items()),
+            f'#include "{file}.cu"\n',
+        ]
+        self.threads = threads
+        self._launch = backend.load(f"minifw_{file}", "\n".join(lines), shared_bytes)
+        self._packer: struct.Struct | None = None
+
+    def __call__(self, grid: int | tuple[int, int], *fields: float) -> None:
+        """Launch with the fields of the kernel's `Args`: floats as float64, the rest as int64."""
+        if self._packer is None:
+            self._packer = struct.Struct("".join("d" if type(x) is float else "q" for x in fields))
+        shape = (grid, 1) if isinstance(grid, int) else grid
+        self._launch(shape, self.threads, self._packer.pack(*fields))
+
+
+class CudaBackend(Backend):
+    def __init__(self, where: device, runtime: Runtime) -> None:
+        from minifw.kernels.cuda.planners import PLANNERS  # they are written against this class
+
+        self.device, self.runtime, self.planners = where, runtime, PLANNERS
+        self.load = functools.cache(runtime.load)
+        self._callers = [""]  # the ops that check indices; the flag holds a position here
+        self._flag_memory, self.flag = runtime.allocate(24)
+        runtime.zero(self.flag, 24)
+
+    def index_check(self, caller: str) -> tuple[int, int]:
+        """The fields of an `IndexCheck` that blames `caller`."""
+        if caller not in self._callers:
+            self._callers.append(caller)
+        return self.flag, self._callers.index(caller)
+
+    def allocate(self, nbytes: int) -> tuple[Any, int]:
+        return self.runtime.allocate(nbytes)
+
+    def upload(self, pointer: int, array: Array) -> None:
+        if array.size:
+            self.runtime.upload(pointer, array)
+
+    def download(self, pointer: int, array: Array) -> None:
+        self.synchronize()
+        if array.size:
+            self.runtime.download(pointer, array)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        if nbytes:
+            self.runtime.copy(target, source, nbytes)
+
+    def synchronize(self) -> None:
+        flag = np.empty(3, np.int64)
+        self.runtime.download(self.flag, flag)
+        caller, index, size = flag.tolist()
+        if caller:
+            self.runtime.zero(self.flag, flag.nbytes)
+            raise IndexError(
+                f"{self._callers[caller]}: index {index} is out of range for size {size}. "
+                f"It was met on {self.device} since the last wait for that device."
+            )
+
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        for plan, arguments in launches:
+            if plan.tune is not None:
+                plan.tune(arguments)
+        return self.runtime.capture(super().capture(launches))

@@ -1,0 +1,125 @@
+"""Attention in half precision through cuDNN. Its dropout draws a mask of its own."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from minifw.core import dtypes
+from minifw.core.backend import Plan, Signature
+from minifw.core.layout import Layout
+from minifw.kernels.cuda.backend import CudaBackend, Kernel
+
+SEED_BYTES = 256  # the seed and offset head the workspace, and the rest stays aligned
+LARGEST_HEAD = 128
+LARGEST_GRID_AXIS = 65535
+_stream_lock = threading.Lock()  # the stream is set on the shared handle
+
+
+@functools.cache
+def _library(runtime: Any) -> tuple[Any, int]:
+    # The frontend imports PyTorch if it can, which takes seconds. A None entry makes that fail.
+    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        cudnn = importlib.import_module("cudnn")
+    finally:
+        if hidden:
+            del sys.modules["torch"]
+    _ = runtime.stream
+    return cudnn, cudnn.create_handle()
+
+
+class Graph:
+    """A cuDNN graph whose tensors are known by their positions among a launch's arguments."""
+
+    def __init__(self, backend: CudaBackend, layouts: Sequence[Any], settings: Mapping[str, Any]):
+        self.backend, self.layouts = backend, layouts
+        self.cudnn, self.handle = _library(backend.runtime)
+        types = self.types = self.cudnn.data_type
+        self.graph = self.cudnn.pygraph(
+            io_data_type=types.HALF if layouts[0].dtype is dtypes.float16 else types.BFLOAT16,
+            intermediate_data_type=types.FLOAT,
+            compute_data_type=types.FLOAT,
+            handle=self.handle,
+        )
+        self.positions: list[int] = []
+        self.options = {"attn_scale": settings["scale"], "use_causal_mask": settings["causal"]}
+        self.seeder = Kernel(backend, "cudnn_seed", 1) if settings["p"] else None
+        self.seed_uids = len(layouts) + 1, len(layouts) + 2
+        if self.seeder:
+            words = (
+                self.graph.tensor([1] * 4, [1] * 4, types.INT64, uid=i) for i in self.seed_uids
+            )
+            self.options["dropout"] = (settings["p"], *words)
+
+    def _describe(self, tensor: Any, position: int) -> Any:
+        layout = self.layouts[position]
+        if layout.ndim == 3:  # the row statistics
+            layout = Layout.dense(layout.dtype, (*layout.shape, 1))
+            tensor.set_data_type(self.types.FLOAT)
+        self.positions.append(position)
+        return tensor.set_dim(layout.shape).set_stride(layout.strides).set_uid(position + 1)
+
+    def inputs(self, *positions: int) -> list[Any]:
+        return [self._describe(self.graph.tensor([1], [1]), position) for position in positions]
+
+    def plan(self, outputs: Sequence[Any], first_output: int) -> Plan | None:
+        for position, tensor in enumerate(outputs, first_output):
+            self._describe(tensor.set_output(True), position)
+        try:
+            self.graph.build([self.cudnn.heur_mode.A, self.cudnn.heur_mode.FALLBACK])
+        except self.cudnn.cudnnGraphNotSupportedError:
+            return None
+        workspace = SEED_BYTES + self.graph.get_workspace_size()
+        drops = self.seeder is not None
+        return Plan(self._launch, workspace, 1 + drops, draws_own_mask=drops)
+
+    def _launch(self, arguments: Sequence[Any]) -> None:
+        workspace = arguments[-1]
+        pointers = {position + 1: arguments[position] for position in self.positions}
+        if self.seeder:
+            self.seeder(1, *arguments[4:6], workspace)
+            pointers.update(zip(self.seed_uids, (workspace, workspace + 8), strict=True))
+        runtime: Any = self.backend.runtime
+        with _stream_lock:
+            self.cudnn.set_stream(handle=self.handle, stream=runtime.stream)
+            self.graph.execute(pointers, workspace + SEED_BYTES, self.handle)
+
+
+@functools.lru_cache(256)
+def _forward(
+    backend: CudaBackend, layouts: tuple[Any, ...], p: float, causal: bool, scale: float
+) -> Plan | None:
+    q, k, v = layouts[:3]
+    (batch, heads, queries, size), keys = q.shape, k.shape[2]
+    if size > LARGEST_HEAD or v.shape[3] != size or max(batch, heads) > LARGEST_GRID_AXIS:
+        return None
+    if min(queries, keys) < 2 or (causal and queries != keys) or p == 1:
+        return None
+    graph = Graph(backend, layouts, {"p": p, "causal": causal, "scale": scale})
+    outputs = graph.graph.sdpa(*graph.inputs(0, 1, 2), generate_stats=True, **graph.options)
+    return graph.plan(outputs, first_output=6)
+
+
+def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
+    # The backward op's inputs begin with the forward op's inputs and outputs.
+    layouts, settings = (signature.inputs + signature.outputs)[:8], signature.settings
+    return _forward(backend, layouts, settings["p"], settings["causal"], settings["scale"])
+
+
+def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
+    if plan_forward(backend, signature) is None:
+        return None
+    graph = Graph(backend, signature.inputs + signature.outputs, signature.settings)
+    outputs = graph.graph.sdpa_backward(*graph.inputs(0, 1, 2, 6, 8, 7), **graph.options)
+    plan = graph.plan(outputs, first_output=9)
+    if plan is None and signature.settings["p"]:
+        raise NotImplementedError(
+            "scaled_dot_product_attention: cuDNN drew the dropout mask, but has no backward pass "
+            f"for a query of {signature.inputs[0].shape}. Use float32, or dropout_p=0."
+        )
+    return plan

@@ -1,0 +1,165 @@
+"""Matrix products through cuBLASLt.
+
+cuBLAS is column-major, so it is asked for out.T = b.T @ a.T. Eager mode takes its first
+suggestion. Before a graph is captured the suggestions are timed, and the winner is kept on disk.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minifw.core import dtypes
+from minifw.core.backend import ALIGNMENT, Plan, Signature
+from minifw.core.layout import Layout
+from minifw.kernels.cache import cached
+from minifw.kernels.cuda.backend import CudaBackend
+
+SUGGESTIONS = 8
+WORKSPACE_BYTES = 32 << 20  # what the cuBLAS manual recommends for Hopper
+TIMED_LAUNCHES, TIMED_ROUNDS = 4, 3
+# From library_types.h and cublas_api.h.
+DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
+COMPUTE_TYPES = {dtypes.float32: 68, dtypes.float64: 70}
+
+
+@functools.cache
+def _library(runtime: Any) -> tuple[Any, int]:
+    from nvmath.bindings import cublasLt
+
+    _ = runtime.stream
+    return cublasLt, cublasLt.create()
+
+
+def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -> None:
+    setter(target, attribute, ctypes.addressof(value), ctypes.sizeof(value))
+
+
+def _stacked(x: Layout, batch: int) -> Layout | None:
+    """`x` as (batch, rows, columns), if its strides allow."""
+    folded = x.reshaped((batch, x.numel // (batch * x.shape[-1]), x.shape[-1]))
+    return folded if folded and folded.matrix_order() else None
+
+
+class Product:
+    """The descriptors of one product, and the algorithms that cuBLASLt suggests for it."""
+
+    def __init__(
+        self, runtime: Any, operands: Sequence[Layout], biased: bool, aligned: bool
+    ) -> None:
+        self.runtime, self.biased = runtime, biased
+        self.key = repr((operands, biased, aligned, runtime.name))
+        self.lt, self.handle = lt, _ = _library(runtime)
+        a, b, out = operands
+        value = dtypes.widened(a.dtype)
+        self.scalars = np.array([1, 0], value.numpy)
+        self.one, self.zero = (self.scalars.ctypes.data + i * value.itemsize for i in range(2))
+        self.lock = threading.Lock()  # the bias's address lives in the shared descriptor
+
+        self.descriptor = lt.matmul_desc_create(COMPUTE_TYPES[value], DATA_TYPES[value])
+        weakref.finalize(self, lt.matmul_desc_destroy, self.descriptor).atexit = False
+        self.configure = functools.partial(_set, lt.matmul_desc_set_attribute, self.descriptor)
+        (self.b, b_turned), (self.a, a_turned), (self.out, _) = map(self._matrix, (b, a, out))
+        self.configure(lt.MatmulDescAttribute.TRANSA, ctypes.c_int32(b_turned))
+        self.configure(lt.MatmulDescAttribute.TRANSB, ctypes.c_int32(a_turned))
+        if biased:
+            self.configure(lt.MatmulDescAttribute.EPILOGUE, ctypes.c_uint32(lt.Epilogue.BIAS))
+        self._suggest(operands, aligned)
+        self.choice, self.is_tuned = 0, False
+
+    def _matrix(self, x: Layout) -> tuple[int, bool]:
+        """A descriptor of x's memory, and whether that must be transposed to give x.T."""
+        lt, (batch, rows, columns) = self.lt, x.shape
+        row_major, leading = x.matrix_order() or (True, 0)
+        shape = (columns, rows) if row_major else (rows, columns)
+        matrix = lt.matrix_layout_create(DATA_TYPES[x.dtype], *shape, leading)
+        weakref.finalize(self, lt.matrix_layout_destroy, matrix).atexit = False
+        if batch > 1:
+            configure = functools.partial(_set, lt.matrix_layout_set_attribute, matrix)
+            configure(lt.MatrixLayoutAttribute.BATCH_COUNT, ctypes.c_int32(batch))
+            configure(lt.MatrixLayoutAttribute.STRIDED_BATCH_OFFSET, ctypes.c_int64(x.strides[0]))
+        return matrix, not row_major
+
+    def _suggest(self, operands: Sequence[Layout], aligned: bool) -> None:
+        lt, (a, b, out) = self.lt, operands
+        preference, names = lt.matmul_preference_create(), lt.MatmulPreferenceAttribute
+        prefer = functools.partial(_set, lt.matmul_preference_set_attribute, preference)
+        prefer(names.MAX_WORKSPACE_BYTES, ctypes.c_uint64(WORKSPACE_BYTES))
+        # A split sum must not pass through a half type.
+        schemes = lt.ReductionScheme
+        allowed = schemes.COMPUTE_TYPE if out.dtype in dtypes.HALVES else schemes.MASK
+        prefer(names.REDUCTION_SCHEME_MASK, ctypes.c_uint32(allowed))
+        for letter, x in zip("ABCD", (b, a, out, out), strict=True):
+            between = x.strides[0] * x.dtype.itemsize if x.shape[0] > 1 else 0
+            alignment = math.gcd(ALIGNMENT if aligned else x.dtype.itemsize, between)
+            prefer(names[f"MIN_ALIGNMENT_{letter}_BYTES"], ctypes.c_uint32(alignment))
+
+        self.suggestions, found = lt.MatmulHeuristicResult(SUGGESTIONS), ctypes.c_int32()
+        try:
+            lt.matmul_algo_get_heuristic(
+                *(self.handle, self.descriptor, self.b, self.a, self.out, self.out),
+                *(preference, SUGGESTIONS, self.suggestions.ptr, ctypes.addressof(found)),
+            )
+        finally:
+            lt.matmul_preference_destroy(preference)
+        if found.value == 0:
+            raise RuntimeError(f"matmul: cuBLASLt has no algorithm for {self.key}.")
+        self.count = found.value
+        self.workspace = int(max(self.suggestions.workspace_size[: self.count]))
+
+    def launch(self, arguments: Sequence[Any]) -> None:
+        a, b, bias, out, workspace = arguments
+        # A suggestion begins with its algorithm, so its address serves as the algorithm's.
+        algorithm = (
+            self.suggestions.ptr + self.choice * self.lt.matmul_heuristic_result_dtype.itemsize
+        )
+        with self.lock:
+            if self.biased:
+                self.configure(self.lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_void_p(bias))
+            self.lt.matmul(
+                *(self.handle, self.descriptor, self.one, b, self.b, a, self.a, self.zero),
+                *(out, self.out, out, self.out, algorithm, workspace, self.workspace),
+                self.runtime.stream,
+            )
+
+    def tune(self, arguments: Sequence[Any]) -> None:
+        def time_of(choice: int) -> float:
+            self.choice = choice
+
+            def launches() -> None:
+                for _ in range(TIMED_LAUNCHES):
+                    self.launch(arguments)
+
+            # In a graph, or the host's time per launch would hide the GPU's.
+            replay = self.runtime.capture(launches)
+            replay()
+            return float(min(self.runtime.milliseconds(replay) for _ in range(TIMED_ROUNDS)))
+
+        if self.count > 1 and not self.is_tuned:
+            key = f"{self.key} {self.lt.get_version()} {self.count}"
+            fastest = cached("products", key, lambda: bytes([min(range(self.count), key=time_of)]))
+            self.choice, self.is_tuned = fastest[0], True
+
+
+def blas_operands(signature: Signature) -> list[Layout] | None:
+    """a, b and out as stacks of matrices, or None if cuBLAS cannot take them."""
+    (a, b, _), (out,) = signature.inputs, signature.outputs
+    if not a.dtype.is_floating_point or a.numel == 0:
+        return None
+    operands = [folded for x in (a, b, out) if (folded := _stacked(x, math.prod(b.shape[:-2])))]
+    return operands if len(operands) == 3 else None
+
+
+def plan_matmul(backend: CudaBackend, signature: Signature) -> Plan | None:
+    operands = blas_operands(signature)
+    if operands is None:
+        return None
+    product = Product(backend.runtime, operands, signature.inputs[2] is not None, signature.aligned)
+    return Plan(product.launch, product.workspace, tune=product.tune)

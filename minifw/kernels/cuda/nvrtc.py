@@ -1,0 +1,52 @@
+"""Compiling a kernel's source to a cubin. This needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from minifw.kernels.cache import cached
+
+SOURCES = Path(__file__).parent
+
+
+@functools.cache
+def sources_digest() -> str:
+    """Covers every file that a kernel could include."""
+    files = sorted(SOURCES.glob("*.cu*"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _checked(results: Any) -> Any:
+    status, *values = results
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"NVRTC failed: {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+def _build(source: str, options: list[str]) -> bytes:
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        encoded = [option.encode() for option in (*options, f"--include-path={SOURCES}")]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"NVRTC could not compile a kernel:\n{log.decode()}\n{source}")
+        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
+    # Hopper's own instructions need the target with the "a".
+    target = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
+    options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
+    key = repr((source, sources_digest(), options, _checked(nvrtc.nvrtcVersion())))
+    return cached("cubins", key, lambda: _build(source, options))

@@ -1,0 +1,48 @@
+"""Which function plans the kernel of each op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from minifw.core.backend import Plan, Signature
+from minifw.kernels.cuda import (
+    attention,
+    elementwise,
+    embedding,
+    epilogue,
+    generating,
+    indexed,
+    matmul,
+    multi_tensor,
+    norm,
+    reduce,
+    softmax,
+)
+
+PLANNERS: Mapping[str, Callable[[Any, Signature], Plan | None]] = {
+    "map": elementwise.plan_map,
+    "reduce": reduce.plan_reduce,
+    "gather": indexed.plan_gather,
+    "scatter_into": indexed.plan_scatter,
+    "arange": generating.plan_arange,
+    "random": generating.plan_random,
+    "matmul": matmul.plan_matmul,
+    "attention": attention.plan_forward,
+    "attention_backward": attention.plan_backward,
+    "epilogue": epilogue.plan_forward,
+    "epilogue_backward": epilogue.plan_backward,
+    "norm": norm.plan_norm,
+    "add_norm": norm.plan_add_norm,
+    "norm_backward": norm.plan_backward,
+    "softmax": softmax.plan_forward,
+    "softmax_backward": softmax.plan_backward,
+    "cross_entropy": softmax.plan_cross_entropy,
+    "cross_entropy_backward": softmax.plan_cross_entropy_backward,
+    "embedding": embedding.plan_forward,
+    "embedding_backward": embedding.plan_backward,
+    "sum_of_squares": multi_tensor.plan_sum_of_squares,
+    "scale_all": multi_tensor.plan_scale_all,
+    "copy_all": multi_tensor.plan_copy_all,
+    "adam_step": multi_tensor.plan_adam_step,
+}

@@ -1,0 +1,154 @@
+"""The few calls that minifw makes to a real GPU: CuPy's memory pool, and the driver."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import cupy
+from cuda.bindings import driver
+
+from minifw.core.dtypes import Array
+from minifw.kernels.cuda.backend import Launcher, Runtime
+from minifw.kernels.cuda.nvrtc import compile_cubin
+from minifw.kernels.cuda.probe import Gpu
+
+ARGUMENT_BYTES = 4096  # the most that every supported card takes
+SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+
+def checked(results: Any) -> Any:
+    if results[0] != SUCCESS:
+        raise RuntimeError(f"CUDA error: {results[0].name}")
+    return results[1] if len(results) > 1 else None
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.runtime: Runtime | None = None  # whose device is current
+        self.stream = 0  # the default stream, except during a capture
+        self.arguments = ctypes.create_string_buffer(ARGUMENT_BYTES)
+        self.argument_list = ctypes.c_void_p(ctypes.addressof(self.arguments))
+        self.argument_list_address = ctypes.addressof(self.argument_list)
+
+
+_thread = _PerThread()
+
+
+class DriverRuntime(Runtime):
+    has_libraries = True
+
+    def __init__(self, index: int, gpu: Gpu) -> None:
+        self.name, self.capability, self._capacity = gpu
+        self._device = cupy.cuda.Device(index)
+        self._pool = cupy.cuda.MemoryPool()
+        self._compilers = ThreadPoolExecutor(thread_name_prefix="minifw-nvrtc")
+        self._unloaded: list[Callable[[], Any]] = []
+        self.peak_bytes = 0
+        self.multiprocessors = self._device.attributes["MultiProcessorCount"]
+
+    @property
+    def stream(self) -> int:
+        """Where this thread's work goes. Asking also makes this runtime's device current."""
+        if _thread.runtime is not self:
+            self._device.use()
+            cupy.cuda.runtime.free(0)  # binds the device's context to this thread
+            _thread.runtime = self
+        return _thread.stream
+
+    def allocate(self, nbytes: int) -> tuple[Any, int]:
+        _ = self.stream
+        try:
+            memory = self._pool.malloc(max(nbytes, 1))
+        except cupy.cuda.memory.OutOfMemoryError:
+            raise MemoryError(
+                f"CUDA out of memory: asked for {nbytes / 2**20:,.0f} MiB while minifw holds "
+                f"{self.used_bytes() / 2**20:,.0f} MiB of the card's {self._capacity / 2**20:,.0f}. "
+                "Try a smaller batch."
+            ) from None
+        self.peak_bytes = max(self.peak_bytes, self._pool.used_bytes())
+        return memory, memory.ptr
+
+    def used_bytes(self) -> int:
+        return int(self._pool.used_bytes())
+
+    def release_unused(self) -> None:
+        self._pool.free_all_blocks()
+
+    def upload(self, pointer: int, array: Array) -> None:
+        # From pageable memory, the driver has staged the bytes by the time it returns.
+        checked(driver.cuMemcpyHtoDAsync(pointer, array.ctypes.data, array.nbytes, self.stream))
+
+    def download(self, pointer: int, array: Array) -> None:
+        checked(driver.cuMemcpyDtoHAsync(array.ctypes.data, pointer, array.nbytes, self.stream))
+        checked(driver.cuStreamSynchronize(self.stream))
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        checked(driver.cuMemcpyDtoDAsync(target, source, nbytes, self.stream))
+
+    def zero(self, pointer: int, nbytes: int) -> None:
+        checked(driver.cuMemsetD8Async(pointer, 0, nbytes, self.stream))
+
+    def load(self, name: str, source: str, shared_bytes: int) -> Launcher:
+        """Compilation starts now, beside that of other kernels. The first launch waits for it."""
+        cubin: Future[bytes] = self._compilers.submit(compile_cubin, source, self.capability)
+        function = None
+
+        def loaded() -> Any:
+            nonlocal function
+            if function is None:
+                _ = self.stream
+                module = checked(driver.cuModuleLoadData(cubin.result()))
+                function = checked(driver.cuModuleGetFunction(module, name.encode()))
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+            return function
+
+        def launch(grid: tuple[int, int], threads: int, arguments: bytes) -> None:
+            _thread.arguments.raw = arguments
+            shape = *grid, 1, threads, 1, 1, shared_bytes
+            addresses = _thread.argument_list_address
+            checked(driver.cuLaunchKernel(loaded(), *shape, self.stream, addresses, 0))
+
+        self._unloaded.append(loaded)
+        return launch
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        while self._unloaded:
+            self._unloaded.pop()()
+        ordinary = self.stream
+        stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        checked(driver.cuStreamBeginCapture(stream, mode))
+        _thread.stream = int(stream)
+        try:
+            work()
+        finally:
+            _thread.stream = ordinary
+            ending = driver.cuStreamEndCapture(stream)
+            driver.cuStreamDestroy(stream)
+        graph = checked(ending)
+        executable = checked(driver.cuGraphInstantiate(graph, 0))
+        driver.cuGraphDestroy(graph)
+
+        def replay() -> None:
+            checked(driver.cuGraphLaunch(executable, self.stream))
+
+        weakref.finalize(replay, driver.cuGraphExecDestroy, executable).atexit = False
+        return replay
+
+    def milliseconds(self, work: Callable[[], None]) -> float:
+        """The GPU's time for `work`."""
+        start, end = (checked(driver.cuEventCreate(0)) for _ in range(2))
+        checked(driver.cuEventRecord(start, self.stream))
+        work()
+        checked(driver.cuEventRecord(end, self.stream))
+        checked(driver.cuEventSynchronize(end))
+        elapsed = checked(driver.cuEventElapsedTime(start, end))
+        for event in (start, end):
+            driver.cuEventDestroy(event)
+        return float(elapsed)

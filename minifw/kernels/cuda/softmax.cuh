@@ -1,0 +1,38 @@
+// What softmax and cross-entropy share. Rows stream from memory, so they may have any length.
+#pragma once
+#include "rows.cuh"
+#include "scalar.cuh"
+
+using Values = Pack<Value, VECTOR>;
+
+#define EACH_COLUMN(column, width) \
+  for (int64 column = row_lane() * VECTOR; column < (width); column += ROW_THREADS * VECTOR)
+
+// A thread past the last row sees an empty one, and so still reaches the barriers.
+INLINE int64 own_width(int64 rows, int64 width) { return own_row() < rows ? width : 0; }
+
+struct Statistics {
+  Value peak;   // the largest element
+  Value total;  // the sum of exp(x - peak)
+  Value sum;    // the sum of x
+};
+
+// One pass: the running total is rescaled whenever the peak rises.
+template <class T> INLINE Statistics row_statistics(const T* row, int64 width) {
+  // While every element so far is -inf, shifting by the peak would make NaN.
+  const auto shift_for = [](Value peak) { return peak == lowest<Value>() ? Value(0) : peak; };
+  Value peak = lowest<Value>(), total = 0, sum = 0;
+#pragma unroll 4
+  EACH_COLUMN(column, width) {
+    const auto x = load<Value, VECTOR>(row + column);
+    const Value earlier = peak;
+    EACH(i, VECTOR) peak = fmax(peak, x[i]);
+    total *= fast_exp(earlier - shift_for(peak));
+    EACH(i, VECTOR) {
+      total += fast_exp(x[i] - shift_for(peak));
+      sum += x[i];
+    }
+  }
+  const Value row_peak = across_row(peak, [](Value x, Value y) { return fmax(x, y); });
+  return {row_peak, row_sum(total * fast_exp(peak - shift_for(row_peak))), row_sum(sum)};
+}

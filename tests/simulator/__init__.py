@@ -1,0 +1,161 @@
+"""A GPU made of g++ and host memory, on which the real launchers run the real .cu files.
+
+New memory is poisoned with NaNs and fenced, misaligned accesses trap, and threads run in two
+orders. Vendor libraries and tensor cores are not simulated: products go to NumPy, and attention
+to its definition.
+"""
+
+import collections
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from minifw.core import backend as backends
+from minifw.core.device import device
+from minifw.core.op import reference_plan
+from minifw.kernels import cuda
+from minifw.kernels.cache import cache_directory
+from minifw.kernels.cuda.backend import CudaBackend, Runtime
+from minifw.ops.matmul import MATMUL
+
+HERE, KERNELS = Path(__file__).parent, Path(cuda.__file__).parent
+FLAGS = ["-std=c++17", "-fPIC", "-w", "-fno-strict-aliasing", "-fwrapv", "-U_FORTIFY_SOURCE"]
+KERNEL_FLAGS = [*FLAGS, "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+FENCE, POISON = 256, 0xFF
+ENTRY = """
+extern "C" void entry(const void* args) { KERNEL_NAME(*static_cast<const Args*>(args)); }
+extern "C" int argument_bytes() { return sizeof(Args); }
+"""
+
+
+def digest(*texts):
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:24]
+
+
+@functools.cache
+def text_of(file):
+    """A kernel's file with all that it includes."""
+    return expanded((KERNELS / file).read_text())
+
+
+def expanded(source):
+    included = [line.split('"')[1] for line in source.splitlines() if line.startswith('#include "')]
+    return source + "".join(map(text_of, included))
+
+
+def build(target, source, *flags):
+    """Run g++ unless `target` exists. It appears whole, so processes can share the folder."""
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            file, draft = Path(folder, "source"), Path(folder, "draft")
+            file.write_text(source)
+            command = ["g++", *flags, "-pipe", "-o", draft, file]
+            result = subprocess.run(command, text=True, capture_output=True)
+            assert result.returncode == 0, f"{result.stderr}\n{source}"
+            os.replace(draft, target)
+    return target
+
+
+class SimulatedRuntime(Runtime):
+    name, capability, multiprocessors = "simulator", (8, 0), 2
+
+    def __init__(self):
+        header, scheduler = ((HERE / name).read_text() for name in ("simulator.h", "scheduler.cpp"))
+        self.folder = cache_directory() / "simulator" / digest(header, scheduler, *KERNEL_FLAGS)
+        build(self.folder / "simulator.h.gch", header, *KERNEL_FLAGS, "-xc++-header")
+        library = build(self.folder / "scheduler.so", scheduler, *FLAGS, "-O2", "-shared", "-xc++")
+        self.run_grid = ctypes.CDLL(library, ctypes.RTLD_GLOBAL).run_grid
+        self.run_grid.restype = ctypes.c_bool
+        self.lock = threading.Lock()
+        self.launches = collections.Counter()
+        self.sources = set()
+        self.reversed = self.overrun = False
+        self.capturing = None
+
+    def allocate(self, nbytes):
+        assert self.capturing is None, "a launch allocated memory during a capture"
+        memory = np.full(nbytes + 3 * FENCE, POISON, np.uint8)
+        start = FENCE + -memory.ctypes.data % FENCE
+        owner = memory[start:]
+        weakref.finalize(owner, self.check_fences, memory, start, start + nbytes)
+        return owner, owner.ctypes.data
+
+    def check_fences(self, memory, start, end):
+        self.overrun |= bool((memory[:start] != POISON).any() or (memory[end:] != POISON).any())
+
+    def enqueue(self, work):
+        if self.capturing is None:
+            work()
+        else:
+            self.capturing.append(work)
+
+    def upload(self, pointer, array):
+        assert self.capturing is None, "a launch uploaded during a capture"
+        ctypes.memmove(pointer, array.ctypes.data, array.nbytes)
+
+    def download(self, pointer, array):
+        assert self.capturing is None, "a launch waited during a capture"
+        overrun, self.overrun = self.overrun, False
+        assert not overrun, "a kernel wrote outside an allocation"
+        ctypes.memmove(array.ctypes.data, pointer, array.nbytes)
+
+    def copy(self, target, source, nbytes):
+        self.enqueue(lambda: ctypes.memmove(target, source, nbytes))
+
+    def zero(self, pointer, nbytes):
+        self.enqueue(lambda: ctypes.memset(pointer, 0, nbytes))
+
+    def load(self, name, source, shared_bytes):
+        self.sources.add(source)
+
+        @functools.cache
+        def library():
+            target = self.folder / f"{digest(expanded(source))}.so"
+            include = ["-include", self.folder / "simulator.h", "-I", KERNELS]
+            # Symbolic binding keeps one kernel's constants out of another's inline functions.
+            link = ["-shared", "-nostdlib", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-xc++"]
+            return ctypes.CDLL(build(target, source + ENTRY, *KERNEL_FLAGS, *include, *link))
+
+        def run(grid, threads, arguments):
+            assert len(arguments) == library().argument_bytes() <= 4096
+            assert 0 < grid[0] < 2**31 and 0 < grid[1] <= 65535 and 0 < threads <= 1024
+            with self.lock:
+                self.launches[name] += 1
+                self.reversed = not self.reversed
+                finished = self.run_grid(library().entry, arguments, *grid, threads, self.reversed)
+            assert finished, f"{name}: threads diverged at a barrier or a shuffle"
+
+        return lambda *launch: self.enqueue(lambda: run(*launch))
+
+    def capture(self, work):
+        recorded = self.capturing = []
+        try:
+            work()
+        finally:
+            self.capturing = None
+        return lambda: [launch() for launch in recorded] and None
+
+
+def plan_matmul(backend, signature):
+    """NumPy in cuBLASLt's place, for just the inputs that the real planner takes."""
+    if cuda.matmul.blas_operands(signature) is None:
+        return None
+    plan = reference_plan(MATMUL, signature)
+    return plan._replace(launch=lambda given: backend.runtime.enqueue(lambda: plan.launch(given)))
+
+
+def install():
+    """Make the simulator this process's `cuda:0`."""
+    backend = CudaBackend(device("cuda", 0), SimulatedRuntime())
+    backend.planners = {**backend.planners, "matmul": plan_matmul}
+    backends._backends[backend.device] = backend
+    backends.backend_for.cache_clear()
