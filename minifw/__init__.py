@@ -163,6 +163,7 @@ from minifw.ops.views import (
     unflatten,
     unsqueeze,
 )
+from minifw.serialization import load, save
 
 __version__ = "0.1.0"
 
@@ -263,6 +264,7 @@ __all__ = [
     "le",
     "lerp",
     "linspace",
+    "load",
     "log",
     "log1p",
     "log_softmax",
@@ -315,6 +317,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "save",
     "scatter",
     "scatter_add",
     "select",

@@ -1,0 +1,159 @@
+"""Between a nested object, and JSON that refers to named arrays. See docs/saving.md."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from minifw._tensor import Tensor
+from minifw.core.backend import backend_for
+from minifw.core.device import DeviceLike
+from minifw.core.dtypes import Array
+from minifw.nn.parameter import Parameter
+from minifw.ops.creation import from_numpy
+from minifw.serialization._container import DTYPES, Unreadable
+
+MapLocation: TypeAlias = (
+    DeviceLike | Mapping[str, DeviceLike] | Callable[[Tensor, str], Tensor | None] | None
+)
+Keys: TypeAlias = tuple[object, ...]  # the way from the root to a value
+
+PLAIN = (type(None), bool, int, float, str)
+MAX_DEPTH = 64
+
+
+def _place(keys: Keys) -> str:
+    return "obj" + "".join(f"[{key!r}]" for key in keys)
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+        self._first_names: dict[Hashable, str] = {}
+
+    def node(self, value: object, keys: Keys) -> Any:
+        if len(keys) > MAX_DEPTH:
+            raise ValueError(f"save: the object contains itself, or nests over {MAX_DEPTH} deep.")
+        if type(value) in PLAIN:
+            return value
+        if isinstance(value, Tensor):
+            return self._tensor(value, keys)
+        if type(value) in (np.ndarray, np.memmap):
+            return {"array": self._store(np.asarray(value), keys)}
+        if isinstance(value, np.generic):
+            return {"scalar": self._store(np.asarray(value), keys)}
+        if isinstance(value, dict):
+            pairs = value.items()
+            return {"dict": [[self._key(k, keys), self.node(v, (*keys, k))] for k, v in pairs]}
+        if isinstance(value, list | tuple):
+            items = [self.node(item, (*keys, index)) for index, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        advice = (
+            "Save its state_dict()."
+            if hasattr(value, "state_dict")
+            else "Use tensors, NumPy arrays, numbers, strings, None, dicts, lists and tuples."
+        )
+        raise TypeError(f"save: cannot store {_place(keys)}, a {type(value).__name__}. {advice}")
+
+    def _key(self, key: object, keys: Keys) -> object:
+        if type(key) not in PLAIN:
+            raise TypeError(
+                f"save: {_place(keys)} has a key of type {type(key).__name__}. "
+                "Use strings or Python numbers."
+            )
+        return key
+
+    def _store(self, array: Array, keys: Keys) -> str:
+        if array.dtype not in DTYPES.values():
+            raise TypeError(f"save: cannot store {_place(keys)}, of NumPy's dtype {array.dtype}.")
+        name = ".".join(map(str, keys)).encode(errors="replace").decode() if keys else "value"
+        while name in self.arrays or name == "__metadata__":
+            name += "'"
+        self.arrays[name] = np.asarray(array, order="C")
+        return name
+
+    def _tensor(self, tensor: Tensor, keys: Keys) -> dict[str, Any]:
+        # A tied tensor is stored under each of its names, for the sake of other tools.
+        elements = tensor._storage, tensor._layout, tensor._offset
+        tied = self._first_names.get(elements)
+        name = self._store(tensor.numpy(force=True) if tied is None else self.arrays[tied], keys)
+        self._first_names.setdefault(elements, name)
+        if (first := self._first_names.setdefault(id(tensor), name)) != name:
+            return {"same": first}
+        return {
+            "tensor": tied or name,
+            "name": name,
+            "device": str(tensor.device),
+            "parameter": isinstance(tensor, Parameter),
+            "requires_grad": tensor.requires_grad,
+        }
+
+
+def flatten(obj: object) -> tuple[str, dict[str, Array]]:
+    flattener = _Flattener()
+    return json.dumps(flattener.node(obj, ()), separators=(",", ":")), flattener.arrays
+
+
+class _Builder:
+    def __init__(self, arrays: dict[str, Array], map_location: MapLocation) -> None:
+        self._arrays, self._map_location = arrays, map_location
+        self._elements: dict[str, Tensor] = {}
+        self._tensors: dict[str, Tensor] = {}
+
+    def value(self, node: Any) -> Any:
+        match node:
+            case None | bool() | int() | float() | str():
+                return node
+            case list():
+                return [self.value(item) for item in node]
+            case {"tuple": list(items)}:
+                return tuple(self.value(items))
+            case {"dict": list(pairs)}:
+                return {key: self.value(item) for key, item in pairs}
+            case {"array": str(name)}:
+                return self._arrays[name]
+            case {"scalar": str(name)}:
+                return self._arrays[name][()]
+            case {"same": str(name)}:
+                return self._tensors[name]
+            case {"tensor": str(source), "name": str(name), "device": str(device)}:
+                data = self.placed(source, device).detach()
+                tensor = Parameter(data, False) if node["parameter"] else data
+                self._tensors[name] = tensor.requires_grad_(node["requires_grad"])
+                return tensor
+        raise ValueError("unknown node")
+
+    def placed(self, name: str, saved: str) -> Tensor:
+        if name not in self._elements:
+            self._elements[name] = self._moved(from_numpy(self._arrays[name]), saved)
+        return self._elements[name]
+
+    def _moved(self, tensor: Tensor, saved: str) -> Tensor:
+        target = self._map_location
+        if callable(target):
+            if (moved := target(tensor, saved)) is not None:
+                return moved
+            target = None
+        elif isinstance(target, Mapping):
+            target = target.get(saved)
+        if target is not None:
+            return tensor.to(target)
+        try:
+            backend_for(saved)
+        except RuntimeError as error:
+            cause = f"it holds tensors from {saved}, so pass map_location='cpu' ({error})"
+            raise Unreadable(cause) from None
+        return tensor.to(saved)
+
+
+def rebuild(structure: str | None, arrays: dict[str, Array], map_location: MapLocation) -> Any:
+    builder = _Builder(arrays, map_location)
+    if structure is None:
+        return {name: builder.placed(name, "cpu") for name in arrays}
+    try:
+        return builder.value(json.loads(structure))
+    except (ValueError, KeyError, RecursionError) as error:
+        raise Unreadable(f"its structure is damaged ({error!r})") from None
