@@ -1,0 +1,1 @@
+"""Training steps timed under minifw and PyTorch. Run `python -m benchmarks.run`."""

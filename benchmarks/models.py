@@ -1,0 +1,117 @@
+"""The models, in plain layers. The same source runs under minifw and PyTorch.
+
+BENCHMARK_FRAMEWORK names the one that this process uses. Each model returns its loss, so that
+`torch.compile(model)` can fuse the cross-entropy too.
+"""
+
+import importlib
+import os
+
+from benchmarks.workloads import Workload
+
+fw = importlib.import_module(os.environ.get("BENCHMARK_FRAMEWORK", "minifw"))
+nn, F, Tensor = fw.nn, fw.nn.functional, fw.Tensor
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions: feature i turns together with feature i + half."""
+    first, second = x.chunk(2, dim=-1)
+    return fw.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).type_as(x)
+
+
+class Attention(nn.Module):
+    def __init__(self, sizes: Workload) -> None:
+        super().__init__()
+        self.heads, self.dropout = sizes.heads, sizes.dropout
+        self.qkv = nn.Linear(sizes.width, 3 * sizes.width, bias=sizes.bias)
+        self.out = nn.Linear(sizes.width, sizes.width, bias=sizes.bias)
+
+    def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        B, T, C = x.shape
+        q, k, v = self.qkv(x).split(C, dim=2)
+        q = q.view(B, T, self.heads, C // self.heads).transpose(1, 2)
+        k = k.view(B, T, self.heads, C // self.heads).transpose(1, 2)
+        v = v.view(B, T, self.heads, C // self.heads).transpose(1, 2)
+        if rotation is not None:
+            q, k = rotate(q, *rotation), rotate(k, *rotation)
+        dropout = self.dropout if self.training else 0.0
+        y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        return self.out(y.transpose(1, 2).contiguous().view(B, T, C))
+
+
+class GPTBlock(nn.Module):
+    def __init__(self, sizes: Workload) -> None:
+        super().__init__()
+        hidden = sizes.hidden or 4 * sizes.width
+        self.attention_norm = nn.LayerNorm(sizes.width, bias=sizes.bias)
+        self.attention = Attention(sizes)
+        self.mlp_norm = nn.LayerNorm(sizes.width, bias=sizes.bias)
+        self.up = nn.Linear(sizes.width, hidden, bias=sizes.bias)
+        self.gelu = nn.GELU(approximate="tanh")
+        self.down = nn.Linear(hidden, sizes.width, bias=sizes.bias)
+        self.dropout = nn.Dropout(sizes.dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x)))
+        return x + self.dropout(self.down(self.gelu(self.up(self.mlp_norm(x)))))
+
+
+class GPT(nn.Module):
+    def __init__(self, sizes: Workload) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(sizes.vocabulary, sizes.width)
+        self.positions = nn.Embedding(sizes.length, sizes.width)
+        self.dropout = nn.Dropout(sizes.dropout)
+        self.blocks = nn.ModuleList([GPTBlock(sizes) for _ in range(sizes.layers)])
+        self.norm = nn.LayerNorm(sizes.width, bias=sizes.bias)
+        self.head = nn.Linear(sizes.width, sizes.vocabulary, bias=False)
+        self.head.weight = self.tokens.weight
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        places = fw.arange(inputs.size(1), device=inputs.device)
+        x = self.dropout(self.tokens(inputs) + self.positions(places))
+        for block in self.blocks:
+            x = block(x)
+        logits = self.head(self.norm(x))
+        return F.cross_entropy(logits.view(-1, logits.size(-1)), targets.view(-1))
+
+
+class LlamaBlock(nn.Module):
+    def __init__(self, sizes: Workload) -> None:
+        super().__init__()
+        hidden = sizes.hidden or 4 * sizes.width
+        self.attention_norm = nn.RMSNorm(sizes.width, eps=1e-5)
+        self.attention = Attention(sizes)
+        self.mlp_norm = nn.RMSNorm(sizes.width, eps=1e-5)
+        self.gate = nn.Linear(sizes.width, hidden, bias=False)
+        self.up = nn.Linear(sizes.width, hidden, bias=False)
+        self.down = nn.Linear(hidden, sizes.width, bias=False)
+
+    def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), rotation)
+        h = self.mlp_norm(x)
+        return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+class Llama(nn.Module):
+    def __init__(self, sizes: Workload) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(sizes.vocabulary, sizes.width)
+        self.blocks = nn.ModuleList([LlamaBlock(sizes) for _ in range(sizes.layers)])
+        self.norm = nn.RMSNorm(sizes.width, eps=1e-5)
+        self.head = nn.Linear(sizes.width, sizes.vocabulary, bias=False)
+        half = sizes.width // sizes.heads // 2
+        frequencies = 10000.0 ** (-fw.arange(half).float() / half)
+        angles = fw.outer(fw.arange(sizes.length).float(), frequencies)
+        self.register_buffer("cos", angles.cos(), persistent=False)
+        self.register_buffer("sin", angles.sin(), persistent=False)
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        x = self.tokens(inputs)
+        for block in self.blocks:
+            x = block(x, (self.cos, self.sin))
+        logits = self.head(self.norm(x))
+        return F.cross_entropy(logits.view(-1, logits.size(-1)), targets.view(-1))
+
+
+MODELS = {"gpt": GPT, "llama": Llama}

@@ -1,0 +1,46 @@
+"""What is timed, and who competes. Imports no framework."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+@dataclass(frozen=True)
+class Workload:
+    family: Literal["gpt", "llama"]
+    layers: int
+    heads: int
+    width: int
+    vocabulary: int
+    batch: int
+    length: int
+    hidden: int | None = None  # the MLP's width, if not four times the model's
+    bias: bool = False
+    dropout: float = 0.0
+
+
+WORKLOADS = {
+    "tiny": Workload("gpt", layers=4, heads=4, width=128, vocabulary=65, batch=12, length=64),
+    "char": Workload(
+        "gpt", layers=6, heads=6, width=384, vocabulary=65, batch=64, length=256, dropout=0.2
+    ),
+    "llama": Workload(
+        "llama", layers=8, heads=8, width=512, vocabulary=32000, batch=32, length=512, hidden=1376
+    ),
+    "gpt2": Workload(
+        "gpt", layers=12, heads=12, width=768, vocabulary=50304, batch=16, length=1024, bias=True
+    ),
+}
+
+
+class Contender(NamedTuple):
+    framework: Literal["minifw", "torch"]
+    compiled: bool
+
+
+CONTENDERS = {
+    "minifw": Contender("minifw", compiled=True),
+    "minifw-eager": Contender("minifw", compiled=False),
+    "torch-eager": Contender("torch", compiled=False),
+    # torch.compile(model) and fused AdamW, with the whole step captured in one CUDA graph.
+    "rival": Contender("torch", compiled=True),
+}
