@@ -1,0 +1,30 @@
+"""The `minifw` command. Its flags are public; the modules behind them are not."""
+
+from __future__ import annotations
+
+import io
+import signal
+import sys
+from collections.abc import Sequence
+
+from minifw.cli._arguments import build_parser
+from minifw.cli._errors import UserError
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A sample may hold characters that the terminal lacks, and a log is read as it grows.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        return int(args.command(args))
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (UserError, OSError, MemoryError) as error:
+        print(f"minifw: {str(error) or 'out of memory.'}", file=sys.stderr)
+        return 1

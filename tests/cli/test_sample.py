@@ -1,0 +1,60 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import minifw
+from minifw.cli._sample import chances, print_sample
+from minifw.models import GPT
+
+RUN = Path(__file__).with_name("run_version_1")
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "weights"),
+    [
+        (1, None, None, [1, 4, 2, 3]),
+        (0.5, None, None, [1, 16, 4, 9]),
+        (0, None, None, [0, 1, 0, 0]),
+        (1e-320, None, None, [0, 1, 0, 0]),
+        (1, 2, None, [0, 4, 0, 3]),
+        (1, 99, 1, [1, 4, 2, 3]),
+        (1, None, 0.75, [0, 4, 2, 3]),
+        (1, None, 0.01, [0, 1, 0, 0]),
+        (1, 2, 0.5, [0, 1, 0, 0]),
+    ],
+)
+def test_chances(temperature, top_k, top_p, weights):
+    got = chances(np.log([1, 4, 2, 3]), temperature, top_k, top_p)
+    np.testing.assert_allclose(got, np.divide(weights, sum(weights)))
+
+
+def test_padding_and_sliding_give_what_a_growing_context_gives(capsys):
+    model = GPT(6, context=5, layers=1, heads=1, width=8)
+    for weight in model.parameters():
+        minifw.nn.init.normal_(weight)
+    print_sample(model, "abcdef", prompt="ba", tokens=12, temperature=3, seed=1)
+    ids, random = [1, 0], np.random.default_rng(1)
+    for _ in range(12):
+        logits = model(minifw.tensor([ids[-5:]]))[0, -1].detach().double()
+        ids.append(int(random.choice(6, p=(logits / 3).softmax(0).numpy())))
+    assert len(set(ids)) > 2
+    assert capsys.readouterr().out == "".join("abcdef"[index] for index in ids) + "\n"
+
+
+def test_a_seed_fixes_the_text(command):
+    flags = "--tokens", 20, "--temperature", 5, "--device", "cpu"
+    first, again, other = (command("sample", RUN, *flags, "--seed", s).out for s in (1, 1, 2))
+    assert first == again != other
+    assert len(first) == 21
+
+
+def test_an_unknown_character_is_named(command):
+    result = command("sample", RUN, "--prompt", "the Ω", "--device", "cpu")
+    assert (result.status, result.out) == (1, "")
+    assert "'Ω' (U+03A9)" in result.err
+
+
+def test_a_folder_without_a_run_is_named(command):
+    result = command("sample", "nowhere")
+    assert result.status == 1 and "nowhere holds no run" in result.err

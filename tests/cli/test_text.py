@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from minifw.cli import _text
+from minifw.cli._errors import UserError
+from minifw.cli._text import IGNORED, Corpus, read_text
+
+
+def counting(length):
+    """A corpus whose ids are their own places."""
+    return Corpus("".join(map(chr, range(1, length + 1))), "text")
+
+
+@pytest.mark.parametrize(
+    ("saved", "encoding"),
+    [
+        (b"\xef\xbb\xbfcaf\xc3\xa9\r\nbar\r\n", "utf-8"),
+        (b"caf\xc3\xa9\rbar\n", "utf-8"),
+        (b"caf\xe9\r\nbar\r\n", "cp1252"),
+        ("café\r\nbar\r\n".encode("utf-16"), "utf-16"),
+        ("\ufeffcafé\r\nbar\r\n".encode("utf-16-be"), "utf-16-be"),
+    ],
+)
+def test_marks_and_line_ends_change_nothing(saved, encoding, text):
+    text.write_bytes(saved)
+    assert read_text(text, encoding) == "café\nbar\n"
+
+
+@pytest.mark.parametrize("kinds", [1, 256, 257, 70_000])
+def test_ids_spell_the_text(kinds, monkeypatch):
+    monkeypatch.setattr(_text, "PIECE", 100)
+    text = "".join(chr(0x10000 + kinds - index) for index in range(kinds)) * 2
+    corpus = Corpus(text, "text")
+    assert list(corpus.vocabulary) == sorted(set(text))
+    assert "".join(corpus.vocabulary[index] for index in corpus.ids) == text
+
+
+def test_training_windows_cover_the_training_part_and_no_more():
+    inputs, targets = counting(100).training_batch(np.random.default_rng(0), 2000, 8)
+    assert (targets == inputs + 1).all() and (np.diff(inputs) == 1).all()
+    assert (inputs.min(), targets.max()) == (0, 89)
+
+
+@pytest.mark.parametrize("length", [11, 90, 100, 330, 1000])
+def test_validation_predicts_each_held_out_character_once(length):
+    inputs, targets = counting(length).validation_batches(3, 8)
+    used = targets != IGNORED
+    assert targets[used].tolist() == list(range(length * 9 // 10 + 1, length))
+    assert (inputs[used] == targets[used] - 1).all() and used.any(axis=(1, 2)).all()
+
+
+def test_a_long_held_out_part_is_sampled_evenly(monkeypatch):
+    monkeypatch.setattr(_text, "VALIDATION_CHARACTERS", 45)
+    inputs, targets = counting(2010).validation_batches(4, 10)
+    assert inputs[0, :, 0].tolist() == [1809, 1859, 1909, 1959]
+    assert targets.shape == (1, 4, 10)
+
+
+@pytest.mark.parametrize("context", [1, 8, 9, 17, 64])
+def test_the_shortest_text_accepted_gives_both_kinds_of_batch(context):
+    for length in range(1, 100):
+        corpus = counting(length)
+        if len(corpus.training) > context and len(corpus.held_out) > 1:
+            corpus.check_length(context)
+        else:
+            with pytest.raises(UserError, match="too short"):
+                corpus.check_length(context)
