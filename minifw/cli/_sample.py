@@ -12,6 +12,7 @@ from minifw import Tensor
 from minifw.cli._devices import choose_device, uses_bfloat16
 from minifw.cli._errors import UserError
 from minifw.cli._run import Run
+from minifw.cli._text import normalized
 from minifw.core.dtypes import Array
 from minifw.models import GPT
 
@@ -91,7 +92,7 @@ def sample(args: argparse.Namespace) -> int:
     print_sample(
         model,
         description.vocabulary,
-        prompt=args.prompt.replace("\r\n", "\n"),
+        prompt=normalized(args.prompt),
         tokens=args.tokens,
         temperature=args.temperature,
         top_k=args.top_k,

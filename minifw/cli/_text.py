@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import sys
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,8 +18,13 @@ VALIDATION_CHARACTERS = 200_000
 PIECE = 2**20  # characters encoded at a time, since each takes several bytes meanwhile
 
 
+def normalized(text: str) -> str:
+    """One spelling for line ends and accents, whatever system the text was typed on."""
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
+
+
 def read_text(path: Path | None, encoding: str) -> str:
-    """The file with "\\n" for each line end and no byte-order mark, or else Python's own help."""
+    """The file, normalized and without a byte-order mark, or else Python's own help."""
     if path is None:
         from pydoc_data.topics import topics
 
@@ -38,7 +44,7 @@ def read_text(path: Path | None, encoding: str) -> str:
         raise UserError(
             f"{path} has NUL characters when read as {encoding}; if it is text, {advice}."
         )
-    return text
+    return normalized(text)
 
 
 def _code_points(text: str) -> Iterator[Array]:

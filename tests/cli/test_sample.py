@@ -50,9 +50,9 @@ def test_a_seed_fixes_the_text(command):
 
 
 def test_an_unknown_character_is_named(command):
-    result = command("sample", RUN, "--prompt", "the Ω", "--device", "cpu")
+    result = command("sample", RUN, "--prompt", "cafe\u0301 Ω", "--device", "cpu")
     assert (result.status, result.out) == (1, "")
-    assert "'Ω' (U+03A9)" in result.err
+    assert "has 'Ω' (U+03A9), which" in result.err
 
 
 def test_a_folder_without_a_run_is_named(command):

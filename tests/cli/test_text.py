@@ -16,12 +16,13 @@ def counting(length):
     [
         (b"\xef\xbb\xbfcaf\xc3\xa9\r\nbar\r\n", "utf-8"),
         (b"caf\xc3\xa9\rbar\n", "utf-8"),
+        ("cafe\u0301\nbar\n".encode(), "utf-8"),
         (b"caf\xe9\r\nbar\r\n", "cp1252"),
         ("café\r\nbar\r\n".encode("utf-16"), "utf-16"),
         ("\ufeffcafé\r\nbar\r\n".encode("utf-16-be"), "utf-16-be"),
     ],
 )
-def test_marks_and_line_ends_change_nothing(saved, encoding, text):
+def test_marks_line_ends_and_split_accents_change_nothing(saved, encoding, text):
     text.write_bytes(saved)
     assert read_text(text, encoding) == "café\nbar\n"
 
