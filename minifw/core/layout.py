@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
-from minifw.core.dtypes import dtype
+from minifw.core import dtypes
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -31,12 +31,14 @@ class Size(tuple[int, ...]):
 class Layout(NamedTuple):
     """All that a shape rule or a kernel plan may know of a tensor."""
 
-    dtype: dtype
+    dtype: dtypes.dtype
     shape: Shape
     strides: Shape
 
     @staticmethod
-    def dense(element: dtype, shape: Sequence[int], order: Sequence[int] | None = None) -> Layout:
+    def dense(
+        element: dtypes.dtype, shape: Sequence[int], order: Sequence[int] | None = None
+    ) -> Layout:
         """Packed elements, with the dimensions in `order` from outermost to innermost."""
         strides = [0] * len(shape)
         step = 1
@@ -107,7 +109,7 @@ class Layout(NamedTuple):
             return False, rows if columns == 1 else column_stride
         return None
 
-    def like(self, element: dtype | None = None) -> Layout:
+    def like(self, element: dtypes.dtype | None = None) -> Layout:
         """A dense layout that keeps this one's order of dimensions."""
         row_major = self.is_contiguous or self.is_expanded
         return Layout.dense(element or self.dtype, self.shape, None if row_major else self.order)

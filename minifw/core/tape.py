@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from minifw.core.layout import Layout
 from minifw.core.state import state
-from minifw.core.tensor_base import wrap
+from minifw.core.tensor_base import TensorBase, wrap
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -26,7 +26,7 @@ class Saved:
 
     __slots__ = ("edge", "layout", "offset", "output", "storage", "version")
 
-    def __init__(self, tensor: Tensor, output: int | None = None) -> None:
+    def __init__(self, tensor: TensorBase, output: int | None = None) -> None:
         self.storage = tensor._storage
         self.layout = tensor._layout
         self.offset = tensor._offset
