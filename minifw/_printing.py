@@ -23,7 +23,7 @@ def describe_tensor(tensor: Tensor) -> str:
         parts.append(f"size={tuple(tensor.shape)}")
     if tensor.device.type != "cpu":
         parts.append(f"device='{tensor.device}'")
-    if tensor.dtype not in dtypes.OF_NUMBER.values():
+    if tensor.dtype not in (dtypes.OF_NUMBER.values() if tensor.numel() else [dtypes.float32]):
         parts.append(f"dtype={tensor.dtype}")
     if tensor.grad_fn is not None:
         parts.append(f"grad_fn={tensor.grad_fn}")

@@ -43,6 +43,8 @@ from minifw.ops import matmul as products
 from minifw.ops import softmax as softmaxes
 from minifw.ops.elementwise import TensorLike
 
+_OPERANDS = TensorBase, int, float, np.number, np.bool_
+
 
 def _operator(
     function: Callable[[Any, Any], Tensor], *, reflected: bool = False
@@ -50,8 +52,10 @@ def _operator(
     """An operator method, which leaves operands that it does not know to their own methods."""
 
     def method(self: Tensor, other: Any) -> Tensor:
-        if not isinstance(other, TensorBase | int | float | np.number | np.bool_):
-            return NotImplemented  # type: ignore[no-any-return]
+        if not isinstance(other, _OPERANDS):
+            if not isinstance(other, np.ndarray):
+                return NotImplemented  # type: ignore[no-any-return]
+            other = creation.tensor(other)
         return function(other, self) if reflected else function(self, other)
 
     return method
@@ -64,7 +68,7 @@ def _cast(element: dtypes.dtype) -> Callable[[Tensor], Tensor]:
 class Tensor(TensorBase):
     """A strided array on a device, which can record its history."""
 
-    __array_ufunc__ = None  # so that `numpy_scalar * tensor` comes to our __rmul__
+    __array_priority__ = 1000  # so that `numpy_scalar * tensor` comes to our __rmul__
 
     def __init__(self, *data: Any) -> None:
         """`Tensor([1, 2])` holds float32 values. `Tensor(2, 3)` is unwritten."""
@@ -114,7 +118,7 @@ class Tensor(TensorBase):
     @overload
     def size(self, dim: builtins.int) -> builtins.int: ...
     def size(self, dim: builtins.int | None = None) -> Size | builtins.int:
-        return self.shape if dim is None else self._layout.shape[check_dim("size", dim, self.ndim)]
+        return self.shape if dim is None else views.size_along("size", self, dim)[1]
 
     def stride(self, dim: builtins.int | None = None) -> Any:
         strides = self._layout.strides
@@ -232,7 +236,12 @@ class Tensor(TensorBase):
         if "_retainer" in vars(self) or (self.is_leaf and self.requires_grad):
             return
         leaf = weakref.ref(self._own_leaf())
-        self._retainer = self.register_hook(lambda grad: (kept := leaf()) and kept.accumulate(grad))
+
+        def keep(grad: Tensor) -> None:
+            if (kept := leaf()) is not None:
+                kept.accumulate(grad)
+
+        self._retainer = self.register_hook(keep)
 
     def _own_leaf(self) -> Leaf:
         if self._leaf is None:

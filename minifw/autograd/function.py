@@ -129,8 +129,12 @@ class Function:
             output = None if is_input else tracked.get(id(x))
             record.saved[position] = None if x is None else Saved(x, output)
         for index, x in enumerate(outputs):
-            if id(x) in tracked:
-                outputs[index] = _with_history(x, (record, index), _among(x, ctx._dirty))
+            if id(x) in tracked and _among(x, ctx._dirty):
+                _note_write(x, (record, index))
+            elif id(x) in tracked:
+                outputs[index] = _with_own_memory(x, args)._alias((record, index))
+            elif isinstance(x, Tensor) and x.requires_grad:
+                outputs[index] = x.detach()
         ctx._record, ctx._to_save, ctx._dirty, ctx._constant = weakref.ref(record), (), (), ()
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
@@ -139,11 +143,14 @@ def _among(value: Any, values: Sequence[Any]) -> bool:
     return any(value is other for other in values)
 
 
-def _with_history(output: Tensor, edge: tuple[Record, int], is_dirty: bool) -> Tensor:
-    if not is_dirty:
-        return output._alias(edge)
-    # The values are in place already: this write only tells the tape, and the base of a view.
+def _with_own_memory(output: Tensor, inputs: Sequence[Any]) -> Tensor:
+    """The tape knows no such view, so a later write to it would change an input unnoticed."""
+    is_view = any(isinstance(x, Tensor) and x._storage is output._storage for x in inputs)
+    return output.detach().clone() if is_view else output
+
+
+def _note_write(output: Tensor, edge: tuple[Record, int]) -> None:
+    """The values are in place already: this write only tells the tape, and the base of a view."""
     version = output._storage.writes[0]
     output.copy_(output._alias(edge))
     output._storage.writes[0] = version
-    return output

@@ -7,12 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from minifw.core import dtypes
 from minifw.core.dtypes import Array, Number
 from minifw.core.modes import autocast_up
 from minifw.core.tensor_base import TensorBase
 from minifw.ops import unary
 from minifw.ops.comparison import where
-from minifw.ops.elementwise import Elementwise, TensorLike, floating, numeric, promoted
+from minifw.ops.conversion import clone
+from minifw.ops.elementwise import (
+    Elementwise,
+    TensorLike,
+    check_representable,
+    common_dtype,
+    floating,
+    numeric,
+    promoted,
+)
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -155,7 +165,7 @@ LERP = Elementwise(
 DIVISIONS = {None: DIV, "floor": FLOOR_DIVIDE, "trunc": TRUNC_DIVIDE}
 # Common exponents, as ops that are faster than the general power.
 _POWERS: dict[Number, Callable[[Tensor], Tensor]] = {
-    1: lambda x: x.clone(),
+    1: clone,
     2: unary.SQUARE,
     3: unary.CUBE,
     0.5: unary.SQRT,
@@ -164,8 +174,26 @@ _POWERS: dict[Number, Callable[[Tensor], Tensor]] = {
 }
 
 
-def scaled(value: TensorLike, factor: TensorLike) -> TensorLike:
-    return value if not isinstance(factor, TensorBase) and factor == 1 else value * factor
+def scaled(input: Tensor, term: TensorLike, factor: TensorLike) -> TensorLike:
+    """term * factor, in a type no narrower than that of its sum with `input`."""
+    if not isinstance(factor, TensorBase) and factor == 1:
+        return term
+    if isinstance(term, TensorBase) and isinstance(input, TensorBase) and term.ndim:
+        term = term.to(common_dtype([input._layout, term._layout]))
+    return term * factor
+
+
+def check_exponent(op: str, input: Tensor, exponent: TensorLike) -> None:
+    if isinstance(exponent, int | np.integer) and exponent < 0 and not input.is_floating_point():
+        raise RuntimeError(f"{op}: integers to negative integer powers are not allowed.")
+
+
+def check_bounds(op: str, input: Tensor, *bounds: TensorLike | None) -> None:
+    if all(bound is None for bound in bounds):
+        raise RuntimeError(f"{op}: at least one of min and max must be given.")
+    for bound in bounds:
+        if isinstance(bound, int | np.integer) and input.dtype.category == dtypes.INTEGER:
+            check_representable(op, int(bound), input.dtype)
 
 
 def division(rounding_mode: str | None) -> Elementwise:
@@ -177,11 +205,11 @@ def division(rounding_mode: str | None) -> Elementwise:
 
 
 def add(input: Tensor, other: TensorLike, *, alpha: Number = 1) -> Tensor:
-    return ADD(input, scaled(other, alpha))
+    return ADD(input, scaled(input, other, alpha))
 
 
 def sub(input: Tensor, other: TensorLike, *, alpha: Number = 1) -> Tensor:
-    return SUB(input, scaled(other, alpha))
+    return SUB(input, scaled(input, other, alpha))
 
 
 def mul(input: Tensor, other: TensorLike) -> Tensor:
@@ -203,11 +231,9 @@ def remainder(input: Tensor, other: TensorLike) -> Tensor:
 def pow(input: TensorLike, exponent: TensorLike) -> Tensor:
     if isinstance(input, TensorBase):
         input = autocast_up(input)
-        if isinstance(exponent, int | float):
-            if input.dtype.is_floating_point and exponent in _POWERS:
-                return _POWERS[exponent](input)
-            if not input.dtype.is_floating_point and isinstance(exponent, int) and exponent < 0:
-                raise RuntimeError("pow: integers to negative integer powers are not allowed.")
+        if isinstance(exponent, int | float) and input.is_floating_point() and exponent in _POWERS:
+            return _POWERS[exponent](input)
+        check_exponent("pow", input, exponent)
     return POW(input, exponent)
 
 
@@ -224,16 +250,15 @@ def minimum(input: Tensor, other: Tensor) -> Tensor:
 
 
 def clamp_min(input: Tensor, min: TensorLike) -> Tensor:
-    return CLAMP_MIN(input, min)
+    return clamp(input, min=min)
 
 
 def clamp_max(input: Tensor, max: TensorLike) -> Tensor:
-    return CLAMP_MAX(input, max)
+    return clamp(input, max=max)
 
 
 def clamp(input: Tensor, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
-    if min is None and max is None:
-        raise RuntimeError("clamp: at least one of min and max must be given.")
+    check_bounds("clamp", input, min, max)
     raised = input if min is None else CLAMP_MIN(input, min)
     return raised if max is None else CLAMP_MAX(raised, max)
 
@@ -243,8 +268,8 @@ def lerp(input: Tensor, end: Tensor, weight: TensorLike) -> Tensor:
 
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
-    return ADD(input, scaled(tensor1 * tensor2, value))
+    return ADD(input, scaled(input, tensor1 * tensor2, value))
 
 
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
-    return ADD(input, scaled(tensor1 / tensor2, value))
+    return ADD(input, scaled(input, tensor1 / tensor2, value))

@@ -11,7 +11,15 @@ from minifw.core import dtypes
 from minifw.core.dtypes import dtype
 from minifw.core.layout import Layout, broadcast_shapes
 from minifw.core.tensor_base import TensorBase
-from minifw.ops.elementwise import Elementwise, TensorLike, integral, predicate, promoted
+from minifw.ops.elementwise import (
+    Elementwise,
+    TensorLike,
+    as_operand,
+    check_representable,
+    integral,
+    predicate,
+    promoted,
+)
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -142,9 +150,14 @@ def where(condition: Tensor, input: TensorLike, other: TensorLike) -> Tensor:
     return WHERE(condition, input, other)
 
 
-def masked_fill(input: Tensor, mask: Tensor, value: TensorLike) -> Tensor:
+def check_fill_value(op: str, input: Tensor, value: TensorLike) -> None:
     if isinstance(value, TensorBase) and value.ndim:
-        raise RuntimeError(f"masked_fill: the value must be 0-d, but has shape {value.shape}.")
+        raise RuntimeError(f"{op}: the value must be 0-d, but has shape {value.shape}.")
+    check_representable(op, as_operand(op, value), input.dtype)
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: TensorLike) -> Tensor:
+    check_fill_value("masked_fill", input, value)
     return MASKED_FILL(input, mask, value)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from minifw.core.op import Op
 from minifw.core.state import interrupt_trace, state
 from minifw.core.storage import Storage
 from minifw.core.tensor_base import TensorBase, allocate, wrap
-from minifw.ops.elementwise import COPY, TensorLike, as_operand
+from minifw.ops.elementwise import COPY, TensorLike, as_operand, check_representable
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -64,6 +64,11 @@ def filled(tensor: Tensor, value: TensorLike) -> Tensor:
     return COPY(value, out=tensor)
 
 
+def _full(op: str, tensor: Tensor, value: TensorLike) -> Tensor:
+    check_representable(op, as_operand(op, value), tensor.dtype)
+    return filled(tensor, value)
+
+
 def empty(*size: Any, **options: Unpack[Options]) -> Tensor:
     return blank(size, dtypes.float32, **options)
 
@@ -80,7 +85,7 @@ def full(size: Sequence[int], fill_value: TensorLike, **options: Unpack[Options]
     value = as_operand("full", fill_value)
     if isinstance(value, TensorBase):
         value = value.item()
-    return filled(blank(size, dtypes.OF_NUMBER[type(value)], **options), value)
+    return _full("full", blank(size, dtypes.OF_NUMBER[type(value)], **options), value)
 
 
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
@@ -96,7 +101,7 @@ def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 
 
 def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> Tensor:
-    return filled(blank_like(input, **options), fill_value)
+    return _full("full_like", blank_like(input, **options), fill_value)
 
 
 def new_empty(input: Tensor, *size: Any, **options: Unpack[Options]) -> Tensor:
@@ -114,7 +119,7 @@ def new_ones(input: Tensor, *size: Any, **options: Unpack[Options]) -> Tensor:
 def new_full(
     input: Tensor, size: Sequence[int], fill_value: Number, **options: Unpack[Options]
 ) -> Tensor:
-    return filled(new_empty(input, size, **options), fill_value)
+    return _full("new_full", new_empty(input, size, **options), fill_value)
 
 
 class Arange(Op):
@@ -197,7 +202,8 @@ def _flat_items(data: Any) -> list[Any]:
 
 def _plain(data: Any) -> Any:
     if isinstance(data, TensorBase):
-        return host.to_array(data)  # type: ignore[arg-type]
+        array = host.to_array(cast("Tensor", data))
+        return array.reshape(()) if array.size == 1 else array
     return [_plain(item) for item in data] if isinstance(data, list | tuple) else data
 
 
@@ -214,6 +220,9 @@ def _array_of(data: Any, element: dtypes.dtype | None) -> Array:
         has_double = any(str(getattr(item, "dtype", "")).endswith("float64") for item in items)
         narrows = array.dtype == np.float64 and not has_double
         element = dtypes.float32 if narrows else dtypes.from_numpy(array.dtype)
+    elif plain and array.size and not element.is_floating_point:
+        for extreme in (array.min(), array.max()):
+            check_representable("tensor", extreme.item(), element)
     with np.errstate(all="ignore"):
         return array.astype(element.numpy, copy=False)
 
@@ -240,8 +249,8 @@ def as_tensor(
     data: Any, dtype: dtypes.dtype | None = None, device: DeviceLike | None = None
 ) -> Tensor:
     """Like `tensor`, but shares memory and history where it can."""
-    source = from_numpy(data) if isinstance(data, np.ndarray) else data
-    if isinstance(source, TensorBase):
-        converted: Tensor = source.to(device, dtype)  # type: ignore[attr-defined]
-        return converted
+    if isinstance(data, np.ndarray) and (dtype is None or dtype.numpy == data.dtype):
+        return from_numpy(data).to(device)
+    if isinstance(data, TensorBase):
+        return cast("Tensor", data).to(device, dtype)
     return tensor(data, dtype=dtype, device=device)

@@ -30,8 +30,9 @@ def drop(x: Tensor, key: Tensor | None, call: int | None, p: float) -> Tensor:
     if key is None:
         return x
     settings = dropout_settings(p)
+    scale: float = settings["keep_scale"]
     keep = KEEP(key, call, settings["threshold"], layout=Layout.dense(dtypes.bool, x.shape))
-    return x * keep * settings["keep_scale"]
+    return x * keep * scale
 
 
 def dropout_draw(op: str, x: Tensor, p: float, training: bool) -> tuple[Any, Any, float]:
@@ -56,8 +57,8 @@ def check_row_operands(op: str, x: Tensor, residual: Tensor | None, **vectors: A
     for name, vector in vectors.items():
         if vector is not None and (vector.ndim != 1 or vector.shape != x.shape[-1:]):
             raise RuntimeError(
-                f"{op}: {name} has shape {tuple(vector.shape)}, but the input "
-                f"{tuple(x.shape)} calls for {tuple(x.shape[-1:])}."
+                f"{op}: {name} has shape {tuple(vector.shape)}, but must be a vector as "
+                f"long as a row of the input {tuple(x.shape)}."
             )
 
 
@@ -168,7 +169,7 @@ class EpilogueBackward(_EpilogueKernel):
         if act:
             z = widen(x) if bias is None else widen(x) + bias
             grad_x = ACTIVATIONS[act].backward(grad_x, z)
-        return grad_x, wanted[1] and grad_x.sum_to_size(grad.shape[-1:])
+        return grad_x, grad_x.sum_to_size(grad.shape[-1:]) if wanted[1] else None
 
 
 BIAS_ACT_DROPOUT, BIAS_DROPOUT_ADD, DROPOUT = BiasActDropout(), BiasDropoutAdd(), Dropout()

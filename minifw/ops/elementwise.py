@@ -6,6 +6,7 @@ A scalar function is stated once, as a NumPy function and a C++ expression.
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -40,8 +41,10 @@ def common_dtype(inputs: Sequence[Any]) -> dtype:
 
 
 def _converted(inputs: Sequence[Any], element: dtype) -> list[dtype]:
-    """A Python number is not rounded to a half type on its way into arithmetic."""
-    return [element if isinstance(x, Layout) else dtypes.widened(element) for x in inputs]
+    """A Python number or a 0-d tensor is not rounded to a half type on its way into arithmetic."""
+    return [
+        element if isinstance(x, Layout) and x.shape else dtypes.widened(element) for x in inputs
+    ]
 
 
 def promoted(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
@@ -102,8 +105,8 @@ class Elementwise(Op):
         tensors = [value for value in values if isinstance(value, TensorBase)]
         if len({tensor._storage.backend for tensor in tensors}) < 2:
             return values
-        target = next(x._storage.backend.device for x in tensors if x.device.type != "cpu")  # type: ignore[attr-defined]
-        return [x.to(target) if getattr(x, "ndim", None) == 0 else x for x in values]
+        target = next(x.device for x in tensors if x.device.type != "cpu")
+        return [x.to(target) if isinstance(x, TensorBase) and not x.ndim else x for x in values]
 
     def infer(self, *inputs: Any) -> Layout:
         tensors = [x for x in inputs if isinstance(x, Layout)]
@@ -160,6 +163,20 @@ def as_operand(op: str, value: Any) -> TensorLike:
     if isinstance(value, numbers.Real):
         return float(value)
     raise TypeError(f"{op}: expected a Tensor or a number, but got {type(value).__name__}.")
+
+
+def check_representable(op: str, value: TensorLike, element: dtype) -> None:
+    """A number that is to be stored must neither wrap around nor turn into an infinity."""
+    if isinstance(value, TensorBase) or element is dtypes.bool:
+        return
+    if element.is_floating_point:
+        largest = float(np.nextafter(*np.array([math.inf, 0], element.numpy)))
+        fits = abs(value) <= largest or not math.isfinite(value)
+    else:
+        limits = np.iinfo(element.numpy)
+        fits = (limits.min or -limits.max) <= value <= limits.max  # as in PyTorch, -1 is 255
+    if not fits:
+        raise RuntimeError(f"{op}: {value} cannot be converted to {element} without overflow.")
 
 
 def _unchanged(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:

@@ -67,6 +67,8 @@ class Scatter(Op):
     """`ScatterInto` a copy. `source` has the shape of `index`."""
 
     def infer(self, x: Layout, index: Layout, source: Layout, **settings: Any) -> Layout:
+        if index.numel and not x.numel:  # with nothing to write to, no kernel would look
+            raise IndexError(f"{settings['caller']}: every index is out of range for size 0.")
         return Layout.dense(x.dtype, x.shape)
 
     def definition(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from minifw.core.layout import Shape, broadcast_shapes
 from minifw.core.tensor_base import TensorBase
 from minifw.ops.comparison import where
 from minifw.ops.creation import tensor
-from minifw.ops.elementwise import TensorLike
+from minifw.ops.elementwise import TensorLike, as_operand, check_representable
 from minifw.ops.gathering import GATHER, SCATTER, spread
 from minifw.ops.views import SLICE
 
@@ -39,7 +39,9 @@ def _as_index(input: Tensor, item: Any) -> Any:
                 f"indices, not {type(item).__name__}."
             )
         return operator.index(item)
-    index: Tensor = item  # type: ignore[assignment]
+    index = cast("Tensor", item)
+    if index.ndim == 0 and index.dtype.category == dtypes.INTEGER:
+        return int(index)  # it acts as a number, so that the result is a view
     if index.dtype not in (dtypes.int64, dtypes.int32, dtypes.bool):
         raise IndexError(
             f"tensors used as indices must be int64, int32 or bool, not {index.dtype}."
@@ -136,6 +138,10 @@ def getitem(input: Tensor, key: Any) -> Tensor:
 def setitem(input: Tensor, key: Any, value: TensorLike) -> None:
     if isinstance(value, list | tuple | np.ndarray):
         value = tensor(value, dtype=input.dtype, device=input.device)
+    elif isinstance(value, float) and input.is_floating_point():
+        with np.errstate(over="ignore"):  # unlike a fill, an assignment may round to infinity
+            value = float(input.dtype.numpy.type(value))
+    check_representable("index", as_operand("index", value), input.dtype)
     is_scalar = not isinstance(value, TensorBase) or value.ndim == 0
     if _is_mask(key) and is_scalar and key.shape == input.shape[: key.ndim]:
         mask = key.to(input.device).view([*key.shape] + [1] * (input.ndim - key.ndim))

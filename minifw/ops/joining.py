@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from minifw.core import dtypes
 from minifw.core.layout import Layout, as_ints, check_dim
 from minifw.core.op import Op
+from minifw.core.tensor_base import TensorBase
 from minifw.ops.creation import arange
 
 if TYPE_CHECKING:
@@ -41,7 +43,13 @@ class Cat(Op):
 CAT = Cat()
 
 
+def _check_list(op: str, tensors: Sequence[Tensor]) -> None:
+    if not isinstance(tensors, Sequence) or not all(isinstance(x, TensorBase) for x in tensors):
+        raise TypeError(f"{op}: expected a list or a tuple of Tensors, as in {op}([a, b]).")
+
+
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    _check_list("cat", tensors)
     if not tensors:
         raise ValueError("cat: expected a non-empty list of tensors.")
     if any(x.ndim == 0 for x in tensors):
@@ -53,6 +61,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    _check_list("stack", tensors)
     if len({x.shape for x in tensors}) != 1:
         listed = ", ".join(str(tuple(x.shape)) for x in tensors) or "none"
         raise RuntimeError(f"stack: expected tensors of equal size, but got {listed}.")
@@ -64,6 +73,8 @@ def repeat(input: Tensor, *repeats: Any) -> Tensor:
     counts = as_ints(repeats)
     if len(counts) < input.ndim:
         raise RuntimeError(f"repeat: {counts} has fewer entries than shape {input.shape}.")
+    if min(counts, default=0) < 0:
+        raise RuntimeError(f"repeat: counts must not be negative, but got {counts}.")
     pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + input.shape, strict=True))
     spread = input.reshape([n for _, size in pairs for n in (1, size)])
     tiles = spread.expand([n for pair in pairs for n in pair])
@@ -71,9 +82,9 @@ def repeat(input: Tensor, *repeats: Any) -> Tensor:
     return copied.view([count * size for count, size in pairs])
 
 
-def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None) -> Tensor:
+def repeat_interleave(input: Tensor, repeats: SupportsIndex, dim: int | None = None) -> Tensor:
     """Repeat each element: ab becomes aabb."""
-    if not isinstance(repeats, int):
+    if not isinstance(repeats, numbers.Integral):
         raise TypeError(f"repeat_interleave: repeats must be an int, not {type(repeats).__name__}.")
     source = input.flatten() if dim is None else input
     dim = check_dim("repeat_interleave", dim or 0, source.ndim)
@@ -82,8 +93,11 @@ def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None) -> Te
 
 
 def flip(input: Tensor, *dims: Any) -> Tensor:
+    chosen = [check_dim("flip", dim, input.ndim) for dim in as_ints(dims)]
+    if len(set(chosen)) < len(chosen):
+        raise RuntimeError(f"flip: a dimension appears twice in {as_ints(dims)}.")
     result = input
-    for dim in as_ints(dims):
+    for dim in chosen if input.ndim else ():
         backwards = arange(input.size(dim) - 1, -1, -1, device=input.device)
         result = result.index_select(dim, backwards)
     return result.clone() if result is input else result

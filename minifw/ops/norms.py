@@ -185,10 +185,10 @@ class NormBackward(_NormKernel):
         row = h.shape[-1:]
         return (
             total,
-            wanted[1] and (grad * normalised).sum_to_size(row),
-            wanted[2] and grad.sum_to_size(row),
+            (grad * normalised).sum_to_size(row) if wanted[1] else None,
+            grad.sum_to_size(row) if wanted[2] else None,
             grad_x,
-            wanted[4] and grad_x.sum_to_size(row),
+            grad_x.sum_to_size(row) if wanted[4] else None,
         )
 
 

@@ -146,9 +146,8 @@ def randint(
     **options: Unpack[Options],
 ) -> Tensor:
     """Uniform integers in [low, high). `randint(high, size)` starts at 0."""
-    if isinstance(high, Sequence):
-        low, high, size = 0, low, high
-    elif high is None:
+    if high is None or isinstance(high, Sequence):
+        size = size if high is None else high
         low, high = 0, low
     if size is None:
         raise TypeError("randint: a size is required, as in randint(10, (3,)).")

@@ -148,7 +148,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     if isinstance(dim, bool):  # PyTorch also has the form var(input, unbiased)
-        dim, unbiased = None, dim
+        return var(input, None, dim, keepdim, correction=correction)
     _check_floating("var", input.dtype)
     x = widen(input)
     squares = sum((x - mean(x, dim, True)) ** 2, dim, keepdim)
@@ -208,12 +208,21 @@ def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     return _reduce(AMIN, input, dim, keepdim)
 
 
+def _any(flags: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    """A sum in bool is a logical or. Here, as in PyTorch, () means no dimension at all."""
+    return flags.clone() if dim in ((), []) else _reduce(SUM, flags, dim, keepdim)
+
+
+def _as_flags_for(input: Tensor, flags: Tensor) -> Tensor:
+    return flags.to(dtypes.uint8) if input.dtype is dtypes.uint8 else flags
+
+
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _reduce(SUM, input.bool(), dim, keepdim)  # a sum in bool is a logical or
+    return _as_flags_for(input, _any(input.bool(), dim, keepdim))
 
 
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return any(input.logical_not(), dim, keepdim).logical_not()
+    return _as_flags_for(input, _any(input.logical_not(), dim, keepdim).logical_not())
 
 
 def _first_extreme(op: Extreme, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:

@@ -148,27 +148,25 @@ def as_strided(
     return window_of(input, layout, offset - input._offset)
 
 
-def _resolved(op: str, input: Tensor, sizes: Sequence[Any]) -> Shape:
+def _resolved(op: str, old: Shape, sizes: Sequence[Any]) -> Shape:
     """The shape with its -1 worked out."""
-    shape, count = as_ints(sizes), input._layout.numel
+    shape, count = as_ints(sizes), math.prod(old)
     known = math.prod(size for size in shape if size != -1)
     resolved = shape
     if shape.count(-1) == 1 and known > 0:
         resolved = _replaced(shape, shape.index(-1), count // known)
     if math.prod(resolved) != count or min(resolved, default=0) < 0:
-        raise RuntimeError(
-            f"{op}: shape {shape} is invalid for input of size {count}, {input._layout.shape}."
-        )
+        raise RuntimeError(f"{op}: shape {shape} is invalid for input of size {count}, {old}.")
     return resolved
 
 
 def view(input: Tensor, *shape: Any) -> Tensor:
-    return RESHAPE(input, shape=_resolved("view", input, shape))
+    return RESHAPE(input, shape=_resolved("view", input._layout.shape, shape))
 
 
 def reshape(input: Tensor, *shape: Any) -> Tensor:
     """A view if the strides allow one, else a copy."""
-    resolved = _resolved("reshape", input, shape)
+    resolved = _resolved("reshape", input._layout.shape, shape)
     viewable = input._layout.reshaped(resolved) is not None
     return RESHAPE(input if viewable else input.contiguous(), shape=resolved)
 
@@ -191,7 +189,8 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     dim, shape = check_dim("unflatten", dim, input.ndim), input._layout.shape
-    return view(input, (*shape[:dim], *sizes, *shape[dim + 1 :]))
+    parts = _resolved("unflatten", shape[dim : dim + 1], [sizes])
+    return view(input, (*shape[:dim], *parts, *shape[dim + 1 :]))
 
 
 def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
@@ -257,7 +256,7 @@ def expand_as(input: Tensor, other: Tensor) -> Tensor:
     return expand(input, other.shape)
 
 
-def _size_along(op: str, input: Tensor, dim: int) -> tuple[int, int]:
+def size_along(op: str, input: Tensor, dim: int) -> tuple[int, int]:
     if input.ndim == 0:
         raise IndexError(f"{op}: a 0-d tensor has no dimension {dim}. Use .item() for its value.")
     dim = check_dim(op, dim, input.ndim)
@@ -265,7 +264,7 @@ def _size_along(op: str, input: Tensor, dim: int) -> tuple[int, int]:
 
 
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    dim, size = _size_along("narrow", input, dim)
+    dim, size = size_along("narrow", input, dim)
     first = operator.index(start + size if start < 0 else start)
     if first < 0 or length < 0 or first + length > size:
         raise RuntimeError(f"narrow: start {start} and length {length} exceed the size {size}.")
@@ -273,7 +272,7 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 
 def select(input: Tensor, dim: int, index: SupportsIndex) -> Tensor:
-    dim, size = _size_along("select", input, dim)
+    dim, size = size_along("select", input, dim)
     position = operator.index(index)
     if not -size <= position < size:
         raise IndexError(f"index {position} is out of bounds for dimension {dim} with size {size}.")
@@ -283,7 +282,7 @@ def select(input: Tensor, dim: int, index: SupportsIndex) -> Tensor:
 def split(
     tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
 ) -> tuple[Tensor, ...]:
-    dim, size = _size_along("split", tensor, dim)
+    dim, size = size_along("split", tensor, dim)
     if isinstance(split_size_or_sections, Sequence):
         sizes = as_ints(split_size_or_sections)
     else:
@@ -300,10 +299,10 @@ def split(
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks <= 0:
         raise RuntimeError(f"chunk: chunks must be positive, not {chunks}.")
-    size = _size_along("chunk", input, dim)[1]
+    size = size_along("chunk", input, dim)[1]
     return split(input, -(-size // chunks) if size else [0] * chunks, dim)
 
 
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    dim, size = _size_along("unbind", input, dim)
+    dim, size = size_along("unbind", input, dim)
     return tuple(squeeze(part, dim) for part in split(input, [1] * size, dim))

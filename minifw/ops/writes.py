@@ -33,7 +33,12 @@ class Write(Record):
     def backward(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
         (grad,) = grads
         assert grad is not None
-        whole = allocate(grad._storage.backend, self.layouts[0]).copy_(grad)
+        base, start = self.layouts[0], max(-self.shift, 0)
+        size = start + max(base.extent, self.shift + self.window.extent)
+        if size == base.numel:
+            whole = allocate(grad._storage.backend, base).copy_(grad)
+        else:  # through as_strided, a window can cover memory that is not the base's
+            whole = window_of(grad.new_zeros(size), base, start).copy_(grad)
         window = window_of(whole, self.window, self.shift)
         written = window.clone() if needs[1] else None
         if needs[0]:
@@ -121,8 +126,7 @@ def update(target: Tensor, op: Elementwise, *others: TensorLike) -> Tensor:
 
 
 def fill_(input: Tensor, value: TensorLike) -> Tensor:
-    if isinstance(value, TensorBase) and value.ndim:
-        raise RuntimeError(f"fill_: the value must be 0-d, but has shape {value.shape}.")
+    comparison.check_fill_value("fill_", input, value)
     return copy_(input, value)
 
 
@@ -131,11 +135,11 @@ def zero_(input: Tensor) -> Tensor:
 
 
 def add_(input: Tensor, other: TensorLike, *, alpha: Number = 1) -> Tensor:
-    return update(input, arithmetic.ADD, arithmetic.scaled(other, alpha))
+    return update(input, arithmetic.ADD, arithmetic.scaled(input, other, alpha))
 
 
 def sub_(input: Tensor, other: TensorLike, *, alpha: Number = 1) -> Tensor:
-    return update(input, arithmetic.SUB, arithmetic.scaled(other, alpha))
+    return update(input, arithmetic.SUB, arithmetic.scaled(input, other, alpha))
 
 
 def mul_(input: Tensor, other: TensorLike) -> Tensor:
@@ -155,6 +159,7 @@ def remainder_(input: Tensor, other: TensorLike) -> Tensor:
 
 
 def pow_(input: Tensor, exponent: TensorLike) -> Tensor:
+    arithmetic.check_exponent("pow_", input, exponent)
     return update(input, arithmetic.POW, exponent)
 
 
@@ -195,12 +200,12 @@ def addcdiv_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number =
 
 
 def clamp_(input: Tensor, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
-    if min is None and max is None:
-        raise RuntimeError("clamp_: at least one of min and max must be given.")
+    arithmetic.check_bounds("clamp_", input, min, max)
     if min is not None:
         update(input, arithmetic.CLAMP_MIN, min)
     return input if max is None else update(input, arithmetic.CLAMP_MAX, max)
 
 
 def masked_fill_(input: Tensor, mask: Tensor, value: TensorLike) -> Tensor:
+    comparison.check_fill_value("masked_fill_", input, value)
     return update(input, comparison.MASKED_FILL, mask, value)

@@ -13,7 +13,7 @@ from minifw.optim.optimizer import BuiltInOptimizer, Group, Params
 
 
 class Adam(BuiltInOptimizer):
-    """`foreach`, `fused` and `capturable` are accepted and change nothing: all three always hold."""
+    """`foreach`, `fused` and `capturable` are accepted, and change nothing: all always hold."""
 
     _fed = ("lr", "betas", "eps", "weight_decay")
 

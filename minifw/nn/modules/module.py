@@ -220,7 +220,8 @@ class Module:
                 parameter.grad = converted(parameter.grad)
         moved = {buffer: converted(buffer) for buffer in self.buffers()}
         for module in self.modules():
-            module._buffers.update({name: moved.get(x) for name, x in module._buffers.items()})  # type: ignore[arg-type]
+            for name, buffer in module._buffers.items():
+                module._buffers[name] = None if buffer is None else moved[buffer]
         return self
 
     def cpu(self) -> Self:

@@ -1,0 +1,235 @@
+"""The tests that every op gets, derived from its entry in the table.
+
+The CPU runs every combination. CUDA builds a kernel for each, so it runs a chosen few.
+"""
+
+import dataclasses
+import inspect
+import zlib
+
+import pytest
+import torch
+
+import minifw
+from minifw.autograd import gradcheck, gradgradcheck
+from minifw.nn import functional as F
+from tests.ops.running import (
+    LAYOUTS,
+    SEED,
+    Case,
+    as_list,
+    assert_same_outcome,
+    function_of,
+    resolve,
+    run,
+    tracked,
+)
+from tests.ops.table import TABLE
+from tests.ops.table.entry import Input
+
+CLEAR_ERRORS = RuntimeError, IndexError, ValueError, TypeError
+# Some error types changed between PyTorch's releases. minifw follows the pinned one.
+IS_PINNED_TORCH = torch.__version__.startswith("2.13.")
+
+
+def entries(condition=lambda entry: True):
+    chosen = list(filter(condition, TABLE))
+    return pytest.mark.parametrize("entry", chosen, ids=[entry.name for entry in chosen])
+
+
+def in_turn(entry, options, count=1):
+    """A few of the options. Entries take different ones, so together they cover all."""
+    start = zlib.crc32(entry.name.encode())
+    return [options[(start + step) % len(options)] for step in range(min(count, len(options)))]
+
+
+def cases(entry, device):
+    """On CUDA, each sample in its first dtype, and the typical sample in two others."""
+    for position, sample in enumerate(entry.samples):
+        first, *others = [dtype for dtype in entry.dtypes if dtype in sample.only]
+        if device == "cuda" and not entry.name.startswith("F."):
+            others = in_turn(entry, others, 2) if position == 0 else []
+        elif device == "cuda" and position > 0:
+            others = others[:1]
+        yield from (Case(sample, dtype) for dtype in (first, *others))
+
+
+def typical(entry, **changes):
+    return Case(entry.samples[0], entry.dtypes[0], **changes)
+
+
+def has_inputs(entry):
+    return bool(entry.samples[0].inputs())
+
+
+def check(entry, case, device):
+    """minifw does what PyTorch does: the same results, or an error where that raises one."""
+    function = function_of(entry, minifw)
+    expected = run(function_of(entry, torch), case, torch, "cpu")
+    actual = run(function, case, minifw, device)
+    assert_same_outcome(actual, expected, not (entry.random or "empty" in entry.name))
+    if entry.random:
+        assert_same_outcome(actual, run(function, case, minifw, "cpu"))
+    for result in actual.outputs + actual.gradients:
+        assert not minifw.is_tensor(result) or result.device.type == device
+
+
+def call_and_wait(function, case, library, device):
+    call, _ = case.arguments(library, device, requires_grad=False)
+    function(*call.args, **call.kwargs)
+    if device == "cuda":
+        minifw.cuda.synchronize()
+
+
+def check_or_refuse(entry, case, device):
+    """For derived cases, which may be invalid: what PyTorch refuses, minifw must refuse too."""
+    with case.named_in_failures():
+        try:
+            call_and_wait(function_of(entry, torch), case, torch, "cpu")
+        except CLEAR_ERRORS:
+            with pytest.raises(CLEAR_ERRORS):
+                call_and_wait(function_of(entry, minifw), case, minifw, device)
+        else:
+            check(entry, case, device)
+
+
+@entries()
+def test_values_and_gradients(entry, device):
+    for case in cases(entry, device):
+        with case.named_in_failures():
+            check(entry, case, device)
+
+
+@entries(has_inputs)
+def test_layouts(entry, device):
+    is_thorough = device == "cpu" or entry.name.startswith("F.")
+    for layout in LAYOUTS if is_thorough else in_turn(entry, LAYOUTS):
+        check_or_refuse(entry, typical(entry, layout=layout), device)
+
+
+def resized(sample, new_shape):
+    def resize(value):
+        if not isinstance(value, Input) or value.literal is not None:
+            return value
+        return dataclasses.replace(value, shape=new_shape(value.shape))
+
+    return sample.map(resize)
+
+
+@entries(has_inputs)
+def test_empty_and_zero_dimensional_inputs(entry, device):
+    sample = entry.samples[0]
+    variants = [resized(sample, lambda shape: ())] if entry.takes_0d else []
+    for size in sorted({size for x in sample.inputs() for size in x.shape}):
+        variants.append(resized(sample, lambda shape, n=size: tuple(x * (x != n) for x in shape)))
+    for variant in variants:
+        check_or_refuse(entry, Case(variant, entry.dtypes[0]), device)
+
+
+@entries(lambda entry: entry.refusals)
+def test_refusals(entry, device):
+    for refusal in entry.refusals:
+        case = Case(refusal.sample, "float32")
+        with case.named_in_failures():
+            with pytest.raises(refusal.error, match=refusal.match or None):
+                call_and_wait(function_of(entry, minifw), case, minifw, device)
+            if not refusal.own:
+                with pytest.raises(refusal.error if IS_PINNED_TORCH else CLEAR_ERRORS):
+                    call_and_wait(function_of(entry, torch), case, torch, "cpu")
+
+
+def is_smooth(sample):
+    """Whether finite differences make sense: float64 throughout, and at no chosen edge."""
+    floats = [x for x in sample.inputs() if x.dtype is None or "float" in x.dtype]
+    is_plain = sample.smooth and all(x.literal is None and x.dtype is None for x in floats)
+    return is_plain and "float64" in sample.only and any(not x.constant for x in floats)
+
+
+def with_tensors(entry, call, tensors):
+    """The op as a function of its tensors alone, which draws the same numbers at each call."""
+
+    def function(*replacements):
+        swaps = dict(zip(map(id, tensors), replacements, strict=True))
+        swapped = call.map(lambda value: swaps.get(id(value), value))
+        return as_list(function_of(entry, minifw)(*swapped.args, **swapped.kwargs))
+
+    return function
+
+
+def is_differentiable(entry):
+    if "float64" not in entry.dtypes or not is_smooth(entry.samples[0]):
+        return False
+    outputs = run(
+        function_of(entry, torch), Case(entry.samples[0], "float64"), torch, "cpu"
+    ).outputs
+    return any(x.dtype is torch.float64 for x in tracked(outputs))
+
+
+@entries(is_differentiable)
+def test_first_and_second_derivatives(entry, device):
+    for sample in filter(is_smooth, entry.samples if device == "cpu" else entry.samples[:1]):
+        case = Case(sample, "float64")
+        call, tensors = case.arguments(minifw, device)
+        function = with_tensors(entry, call, tensors)
+
+        def in_float64(*inputs, function=function):
+            minifw.manual_seed(SEED)
+            return [y for y in function(*inputs) if y.dtype is minifw.float64]
+
+        with case.named_in_failures():
+            assert gradcheck(in_float64, tensors, fast_mode=True)
+            assert gradgradcheck(in_float64, tensors, fast_mode=True)
+
+
+def in_place_name(entry):
+    return f"Tensor.{entry.name.rpartition('.')[2]}_"
+
+
+@entries(lambda entry: hasattr(minifw.Tensor, in_place_name(entry).removeprefix("Tensor.")))
+def test_in_place_variant(entry, device):
+    def on_a_copy(method):
+        def call(x, *args, **kwargs):
+            target = x.clone()
+            assert getattr(target, method)(*args, **kwargs) is target
+            return target
+
+        return call
+
+    variant = dataclasses.replace(entry, call=on_a_copy(in_place_name(entry).rpartition(".")[2]))
+    refused = [Case(refusal.sample, "float32") for refusal in entry.refusals]
+    for case in [*cases(entry, device), *refused] if device == "cpu" else [typical(entry)]:
+        if isinstance(case.sample.args[0], Input):
+            check_or_refuse(variant, case, device)
+
+
+# Public names that are no ops. The tests that mirror their modules cover them.
+SWITCHES = """autocast compile enable_grad get_rng_state inference_mode initial_seed
+    is_autocast_enabled is_grad_enabled is_tensor load manual_seed no_grad promote_types save
+    set_grad_enabled set_rng_state from_numpy"""
+DESCRIPTIONS = """backward cpu cuda data_ptr device dim dtype element_size grad grad_fn
+    is_contiguous is_cuda is_floating_point is_leaf ndim nelement numel numpy register_hook
+    requires_grad requires_grad_ retain_grad shape size storage_offset stride __array__ __bool__
+    __deepcopy__ __float__ __format__ __hash__ __index__ __init__ __int__ __len__ __reduce__
+    __repr__"""
+
+
+def public_ops():
+    root = {name for name in minifw.__all__ if inspect.isfunction(getattr(minifw, name))}
+    methods = {
+        name
+        for name, member in vars(minifw.Tensor).items()
+        if inspect.isfunction(member) or isinstance(member, property)
+        if name.startswith("__") or not name.startswith("_")
+    }
+    return [
+        *(root - set(SWITCHES.split())),
+        *(f"F.{name}" for name in F.__all__),
+        *(f"Tensor.{name}" for name in methods - set(DESCRIPTIONS.split())),
+    ]
+
+
+def test_every_public_op_has_an_entry():
+    covered = {resolve(minifw, name) for entry in TABLE for name in (entry.name, *entry.also)}
+    in_place = set(map(in_place_name, TABLE))
+    missing = [x for x in public_ops() if resolve(minifw, x) not in covered and x not in in_place]
+    assert not missing, f"add these to tests/ops/table: {sorted(missing)}"
