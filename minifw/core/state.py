@@ -86,14 +86,18 @@ class Mode:
         @functools.wraps(function)
         def steps_within_mode(*args: Any, **kwargs: Any) -> Any:
             # A generator's body runs at each `send`, and the caller's code between them.
-            generator, sent = function(*args, **kwargs), None
+            generator = function(*args, **kwargs)
+            resume = functools.partial(generator.send, None)
             while True:
                 try:
                     with Mode(**self._values()):
-                        value = generator.send(sent)
+                        value = resume()
                 except StopIteration as stop:
                     return stop.value
-                sent = yield value
+                try:
+                    resume = functools.partial(generator.send, (yield value))
+                except BaseException as error:  # `close` too arrives as one
+                    resume = functools.partial(generator.throw, error)
 
         is_generator = inspect.isgeneratorfunction(function)
         return cast(Function, steps_within_mode if is_generator else within_mode)
