@@ -229,7 +229,9 @@ class Tensor(TensorBase):
         edge = self._current_edge()
         if edge is None:
             raise RuntimeError("cannot register a hook on a tensor that doesn't require grad.")
-        return RemovableHandle(*edge, hook)
+        handle = RemovableHandle(*edge, hook)
+        self._set_history(edge)  # a retained gradient is the one that the last hook leaves
+        return handle
 
     def retain_grad(self) -> None:
         """Fill `.grad` in backward although this is not a leaf."""
@@ -258,11 +260,15 @@ class Tensor(TensorBase):
         self._edge = edge
         if retainer := vars(self).pop("_retainer", None):
             retainer.remove()
-            self.retain_grad()
+            if edge is not None:
+                self.retain_grad()
 
     def _edge_through(self, base: Tensor) -> Edge | None:
         with Mode(grad_enabled=True):
-            return views.window_of(base, self._layout, self._offset - base._offset)._edge
+            self._set_history(
+                views.window_of(base, self._layout, self._offset - base._offset)._edge
+            )
+        return self._edge
 
     backward = gradients.backward_from
 

@@ -10,7 +10,7 @@ from minifw._tensor import Tensor
 from minifw.core.layout import broadcast_shapes
 from minifw.core.op import describe
 from minifw.core.state import Mode, state
-from minifw.core.tape import Gradients, Record, Saved
+from minifw.core.tape import Edge, Gradients, Record, Saved
 
 
 class FunctionCtx:
@@ -110,10 +110,17 @@ class Function:
             else:
                 result = cls.forward(*args)
                 cls.setup_context(ctx, args, result)
-        if not (state.grad_enabled and any(edges)):
-            return result
-
         outputs = list(result) if isinstance(result, tuple) else [result]
+        if state.grad_enabled and any(edges):
+            outputs = cls._taped(ctx, args, edges, outputs)
+        else:
+            outputs = [x if _among(x, ctx._dirty) else _without_history(x) for x in outputs]
+        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+    @classmethod
+    def _taped(
+        cls, ctx: FunctionCtx, args: Sequence[Any], edges: Sequence[Edge | None], outputs: list[Any]
+    ) -> list[Any]:
         record = FunctionRecord(edges, [describe(x) for x in args], len(outputs))
         record.function, record.ctx = cls, ctx
         record.results = [isinstance(x, Tensor) and (x.shape, x.dtype, x.device) for x in outputs]
@@ -133,14 +140,18 @@ class Function:
                 _note_write(x, (record, index))
             elif id(x) in tracked:
                 outputs[index] = _with_own_memory(x, args)._alias((record, index))
-            elif isinstance(x, Tensor) and x.requires_grad:
-                outputs[index] = x.detach()
+            else:
+                outputs[index] = _without_history(x)
         ctx._record, ctx._to_save, ctx._dirty, ctx._constant = weakref.ref(record), (), (), ()
-        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+        return outputs
 
 
 def _among(value: Any, values: Sequence[Any]) -> bool:
     return any(value is other for other in values)
+
+
+def _without_history(output: Any) -> Any:
+    return output.detach() if isinstance(output, Tensor) and output.requires_grad else output
 
 
 def _with_own_memory(output: Tensor, inputs: Sequence[Any]) -> Tensor:
@@ -149,7 +160,7 @@ def _with_own_memory(output: Tensor, inputs: Sequence[Any]) -> Tensor:
     return output.detach().clone() if is_view else output
 
 
-def _note_write(output: Tensor, edge: tuple[Record, int]) -> None:
+def _note_write(output: Tensor, edge: Edge) -> None:
     """The values are in place already: this write only tells the tape, and the base of a view."""
     version = output._storage.writes[0]
     output.copy_(output._alias(edge))

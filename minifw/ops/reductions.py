@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 Dims: TypeAlias = int | Sequence[int] | None
 
+LONG_SUM = 1024  # terms
+
 
 class ValuesAndIndices(NamedTuple):
     values: Tensor
@@ -57,6 +59,12 @@ class Reduction(Op):
 class Sum(Reduction):
     function, expression, identity = np.add, "x + y", "0"
     writes_any_float = ("out",)
+
+    def reference(self, x: Array, *, dims: Shape, dtype: dtypes.dtype) -> Any:
+        # NumPy sums pairwise only along a row. Down a long column, float32 would drift.
+        is_long = math.prod(x.shape[dim] for dim in dims) > LONG_SUM
+        wide = dtypes.float64 if is_long and dtype.is_floating_point else dtype
+        return super().reference(x, dims=dims, dtype=wide)
 
     def grad_x(self, grad: Tensor, layouts: Sequence[Layout]) -> Tensor:
         return grad.to(layouts[0].dtype).expand(layouts[0].shape)
@@ -192,6 +200,7 @@ def norm(input: Tensor, p: float | str = 2, dim: Dims = None, keepdim: bool = Fa
 
 
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    input = autocast_up(input)
     element = input.dtype if input.dtype.is_floating_point else dtypes.float32
     x = widen(input.to(element))
     peak = amax(x.detach(), dim, True) if x.numel() else sum(x.detach(), dim, True)

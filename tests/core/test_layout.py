@@ -1,0 +1,96 @@
+"""Layouts of views and results against PyTorch's, over random chains of views."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import minifw
+from minifw.core.layout import Layout
+from tests.oracle import assert_close, make, normal
+
+
+def geometry(x):
+    """The stride of a dimension of size one means nothing, and may differ from PyTorch's."""
+    strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size != 1]
+    return tuple(x.shape), strides, x.storage_offset(), x.is_contiguous()
+
+
+def random_view(chance, shape):
+    dim = chance.randrange(len(shape))
+    start, step = chance.randrange(shape[dim]), chance.choice([1, 1, 2])
+    order = chance.sample(range(len(shape)), len(shape))
+    factor = chance.choice([n for n in (1, 2, 3, 4, 6) if math.prod(shape) % n == 0])
+    return chance.choice(
+        [
+            lambda x: x.permute(order),
+            lambda x: x[(slice(None),) * dim + (slice(start, None, step),)],
+            lambda x: x.unsqueeze(dim),
+            lambda x: x.select(dim, start).unsqueeze(0),
+            lambda x: x.unsqueeze(dim).expand(*shape[:dim], 2, *shape[dim:]),
+            lambda x: x.view(factor, -1),
+            lambda x: x.reshape(-1, factor),
+            lambda x: x.flatten(dim),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_chains_of_views_have_pytorchs_layouts_and_gradients(seed):
+    chance = random.Random(seed)
+    for _ in range(20):
+        roots = [make(library, normal(2, 6, 4), requires_grad=True) for library in (minifw, torch)]
+        ours, theirs = roots
+        for _ in range(5):
+            view = random_view(chance, tuple(theirs.shape))
+            try:
+                theirs = view(theirs)
+            except RuntimeError:
+                with pytest.raises(RuntimeError, match=r"Use \.reshape"):
+                    view(ours)
+            else:
+                ours = view(ours)
+            assert geometry(ours) == geometry(theirs)
+        assert_close(ours, theirs, exact=True)
+        for library, result in ((minifw, ours), (torch, theirs)):
+            result.backward(make(library, normal(*result.shape)))
+        assert_close(roots[0].grad, roots[1].grad)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("step", [1, 2])
+def test_results_keep_the_order_of_dimensions(order, step):
+    def results(library):
+        x = library.ones(2, 3, 8)[..., ::step].permute(order)
+        made = x + 1, x.exp(), x * library.ones(x.shape), x.clone(), x.double(), x.contiguous()
+        return [geometry(y) for y in (*made, library.zeros_like(x))]
+
+    assert results(minifw) == results(torch)
+
+
+def test_may_overlap_never_misses_an_overlap():
+    for shape in itertools.product([1, 2, 3], repeat=3):
+        for strides in itertools.product([0, 1, 2, 3, 6], repeat=3):
+            layout = Layout(minifw.float32, shape, strides)
+            places = np.tensordot(strides, np.indices(shape), 1).ravel()
+            assert layout.extent == places.max() + 1
+            assert layout.may_overlap or len(set(places)) == layout.numel
+            assert layout.is_dense == (sorted(places) == list(range(layout.numel)))
+
+
+def test_as_strided_counts_its_offset_from_the_storage(device):
+    tail = minifw.arange(10, device=device)[4:]
+    assert tail.as_strided((2, 2), (1, 2)).tolist() == [[4, 6], [5, 7]]
+    assert tail.as_strided((3,), (3,), 1).tolist() == [1, 4, 7]
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        tail.as_strided((7,), (1,))
+
+
+def test_shapes_slice_and_concatenate():
+    shape = minifw.empty(2, 3, 4).shape
+    assert isinstance(shape[1:], minifw.Size) and shape[1:].numel() == 12
+    assert minifw.empty(shape[:1] + shape[2:]).shape == (2, 4)
+    assert repr(shape) == "minifw.Size([2, 3, 4])"
