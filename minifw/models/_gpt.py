@@ -43,8 +43,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x)))
-        x = x + self.dropout(self.down(self.gelu(self.up(self.mlp_norm(x)))))
-        return x
+        out: Tensor = x + self.dropout(self.down(self.gelu(self.up(self.mlp_norm(x)))))
+        return out
 
 
 class GPT(nn.Module):
