@@ -4,6 +4,7 @@ import builtins
 from math import inf, nan, pi
 
 from minifw import amp, autograd, cuda, nn, optim
+from minifw._compile import compile
 from minifw._tensor import Tensor
 from minifw.core.device import device
 from minifw.core.dtypes import (
@@ -211,6 +212,7 @@ __all__ = [
     "clamp_max",
     "clamp_min",
     "clone",
+    "compile",
     "cos",
     "cuda",
     "cumsum",

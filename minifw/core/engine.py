@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
 
-def count_consumers(roots: Iterable[Edge], stop: Collection[Record] = ()) -> dict[Record, int]:
+def _count_consumers(roots: Iterable[Edge], stop: Collection[Record]) -> dict[Record, int]:
     """Every record that the roots reach, with the number of edges that lead to it."""
     counts = {record: 0 for record, _ in roots}
     unvisited = list(counts)
@@ -45,6 +45,15 @@ def _leading_to(targets: Collection[Edge], records: Iterable[Record]) -> set[Rec
             found.add(record)
             unvisited += consumers.get(record, ())
     return found
+
+
+def _survey(
+    roots: Iterable[Edge], targets: Collection[Edge] | None, stop: Collection[Record]
+) -> tuple[dict[Record, int], set[Record]]:
+    """How many gradients each record waits for, and the records that are worth running."""
+    waiting = _count_consumers(roots, stop)
+    runnable = waiting.keys() - stop
+    return waiting, runnable if targets is None else _leading_to(targets, runnable)
 
 
 def _queued(record: Record) -> tuple[bool, int, Record]:
@@ -84,12 +93,11 @@ def run_backward(
     Records in `stop` are treated as the start of history: neither they nor their hooks run.
     """
     edges = [edge for edge, _ in roots]
+    waiting, useful = _survey(edges, targets, stop)
     if state.tracer is not None:
-        reached = count_consumers(edges, stop).keys() - stop
-        watched = reached if retain_graph else {record for record, _ in targets or ()}
-        state.tracer.before_backward(reached, watched)
-    waiting = count_consumers(edges, stop)
-    useful = None if targets is None else _leading_to(targets, waiting.keys() - stop)
+        watched = useful if retain_graph else {record for record, _ in targets or ()}
+        state.tracer.before_backward(useful, watched)
+        waiting, useful = _survey(edges, targets, stop)  # the tape may have been rewritten
     pending: dict[Record, list[Tensor | None]] = {}
     found: dict[Edge, Tensor] = {}
 
@@ -100,9 +108,9 @@ def run_backward(
         grads[output] = grad if earlier is None else earlier + grad
 
     def is_needed(edge: Edge | None) -> bool:
-        if edge is None or useful is None:
+        if edge is None or targets is None:
             return edge is not None
-        return edge[0] in useful or edge in (targets or ())
+        return edge[0] in useful or edge in targets
 
     def run(record: Record, grads: list[Tensor | None]) -> None:
         if record not in stop:

@@ -42,7 +42,7 @@ def to_array(tensor: Tensor) -> Array:
     interrupt_trace("it reads a tensor's value")
     storage, layout = tensor._storage, tensor._layout
     if storage.backend.device.type == "cpu":
-        memory, start = storage.owner, tensor._pointer - storage.owner.ctypes.data
+        start, memory = tensor._pointer - storage.owner.ctypes.data, storage.owner
     else:
         memory, start = np.empty(layout.nbytes, np.uint8), 0
         storage.backend.download(tensor._pointer, memory)

@@ -114,7 +114,7 @@ class Op:
             self.extend_tape(edges, described, inputs, outputs, settings)
         if state.tracer is not None:
             state.tracer.record(self, inputs, outputs, settings)
-        else:
+        if state.tracer is None:  # also if the tracer has just given up
             self.run(backend, inputs, outputs, settings)
         return outputs
 
@@ -158,6 +158,18 @@ class Op:
             for output, result in zip(outputs, self.define(inputs, settings), strict=False):
                 if output is not None and result is not None:
                     output.data.copy_(result)
+
+    def can_store(self, inputs: Sequence[Any], index: int, usual: Layout, layout: Layout) -> bool:
+        """Whether output `index` may be written with `layout` instead of its usual one."""
+        name, element = self.outputs[min(index, len(self.outputs) - 1)], layout.dtype
+        floats = element.is_floating_point and usual.dtype.is_floating_point
+        if element is not usual.dtype and not (floats and name in self.writes_any_float):
+            return False
+        if layout.strides == usual.strides:
+            return True
+        *outer, inner = (stride * element.itemsize for stride in layout.strides)
+        rows_are_aligned = inner == element.itemsize and not any(x % ALIGNMENT for x in outer)
+        return name in self.writes_any_strides and rows_are_aligned
 
     def kernel_settings(self, signature: Signature) -> Mapping[str, Any]:
         """What the kernel is told besides layouts."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from minifw.core.backend import Backend
 from minifw.core.layout import Layout
+from minifw.core.state import state
 from minifw.core.storage import Storage, new_storage
 
 if TYPE_CHECKING:
@@ -32,6 +33,11 @@ class TensorBase:
 
     @property
     def _pointer(self) -> int:
+        if self._storage.owner is None and state.tracer is None:
+            raise RuntimeError(
+                "this tensor was kept from inside a compiled step, so it has no values. "
+                "Return it from the step instead."
+            )
         return self._storage.pointer + self._offset * self._layout.dtype.itemsize
 
     def _count_write(self) -> None:

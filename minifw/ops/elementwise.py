@@ -77,8 +77,6 @@ def predicate(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
 class Elementwise(Op):
     """One scalar function over broadcast inputs. Gradient rules come by input name."""
 
-    writes_any_float = writes_any_strides = ("out",)
-
     def __init__(
         self,
         name: str,
@@ -124,6 +122,10 @@ class Elementwise(Op):
         elements, result = self.types(inputs)
         operands = tuple(map(Operand, self.inputs, sources, elements))
         return Step(self.expression, operands, result)
+
+    def can_store(self, inputs: Sequence[Any], index: int, usual: Layout, layout: Layout) -> bool:
+        # If storing the result already rounds it, as a cast's does, that must not be skipped.
+        return layout.dtype is usual.dtype or self.types(inputs)[1] is usual.dtype
 
     def kernel_settings(self, signature: Signature) -> Mapping[str, Any]:
         count = len(signature.inputs)

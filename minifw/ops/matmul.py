@@ -47,6 +47,11 @@ class Matmul(Op):
         result = (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
         return result if bias is None else result + bias
 
+    def can_store(self, inputs: Sequence[Any], index: int, usual: Layout, layout: Layout) -> bool:
+        """cuBLAS can leave a half-precision product in the float32 that it was summed in."""
+        widens = layout.dtype is dtypes.widened(inputs[0].dtype) and inputs[2] is None
+        return layout.strides == usual.strides and (layout.dtype is usual.dtype or widens)
+
     def grad_a(self, grad: Tensor, b: Tensor) -> Tensor:
         return product(grad, b.mT)
 

@@ -120,6 +120,10 @@ class BuiltInOptimizer(Optimizer):
         """Entries that need no guard, unless the step's own code names `param_groups`."""
         return [(group, name) for group in self.param_groups for name in self._fed]
 
+    def _lazy_containers(self) -> list[dict[Any, Any]]:
+        """State that appears in a first step does not stop that step from being replayed."""
+        return [self.state, *self.state.values()]
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else enable_grad()(closure)()
         with no_grad():

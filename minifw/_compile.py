@@ -1,0 +1,88 @@
+"""`minifw.compile`, and the form that it gives a Module."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from minifw.compiler.function import CompiledFunction
+from minifw.nn.modules.module import Module
+
+MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+class CompiledModule(Module):
+    """A Module whose calls are compiled. Everything else is the original's, `_orig_mod`."""
+
+    _orig_mod: Module
+    _compiled: CompiledFunction
+
+    def __init__(self, module: Module, fullgraph: bool) -> None:
+        vars(self).update(_orig_mod=module, _compiled=CompiledFunction(module, fullgraph=fullgraph))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(*args, **kwargs)
+
+    @property
+    def fusion_stats(self) -> dict[str, int]:
+        return self._compiled.fusion_stats
+
+    def explain(self) -> str:
+        return self._compiled.explain()
+
+    def train(self, mode: bool = True) -> CompiledModule:
+        self._orig_mod.train(mode)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._orig_mod, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._orig_mod, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._orig_mod, name)
+
+    def _register(self, kind: str, name: str, value: Any) -> None:
+        self._orig_mod._register(kind, name, value)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod.named_modules(*args, **kwargs)
+
+    def apply(self, fn: Callable[[Module], object]) -> CompiledModule:
+        self._orig_mod.apply(fn)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledModule, (self._orig_mod, self._compiled._fullgraph)
+
+    def __repr__(self) -> str:
+        return f"CompiledModule({self._orig_mod!r})"
+
+
+def compile(
+    model: Callable[..., Any] | None = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    mode: str | None = None,
+    disable: bool = False,
+) -> Any:
+    """Trace a training step, a function or a Module on its first call, and replay it after that.
+
+    The result gives what the original gives, and offers `fusion_stats` and `explain()`. With
+    `fullgraph`, a step that cannot be replayed raises instead of running eagerly. `dynamic` and
+    `mode` are accepted for PyTorch's sake and change nothing: each shape gets a trace of its own.
+    """
+    if mode not in MODES:
+        raise ValueError(f"compile: mode must be one of {MODES}, not {mode!r}.")
+    if model is None:
+        return functools.partial(compile, fullgraph=fullgraph, disable=disable)
+    if not callable(model):
+        raise TypeError(f"compile: expected a function or a Module, not {type(model).__name__}.")
+    if disable:
+        return model
+    if isinstance(model, Module):
+        return CompiledModule(model, fullgraph)
+    return CompiledFunction(model, fullgraph=fullgraph)

@@ -1,0 +1,42 @@
+"""Planning memory: values whose lives do not overlap share bytes of one arena."""
+
+from __future__ import annotations
+
+import bisect
+
+GRANULE = 256  # bytes: the alignment that cuBLASLt and cuDNN ask of a workspace
+
+
+def rounded(nbytes: int) -> int:
+    return -(-max(nbytes, 1) // GRANULE) * GRANULE
+
+
+class Arena:
+    """Hands out offsets, best fit first, in the order that the step takes and frees them."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._holes: list[tuple[int, int]] = []  # start and end, in order
+
+    def take(self, nbytes: int) -> int:
+        wanted = rounded(nbytes)
+        fitting = [hole for hole in self._holes if hole[1] - hole[0] >= wanted]
+        if not fitting:
+            grows_last_hole = self._holes and self._holes[-1][1] == self.size
+            start = self._holes.pop()[0] if grows_last_hole else self.size
+            self.size = start + wanted
+            return start
+        start, end = best = min(fitting, key=lambda hole: hole[1] - hole[0])
+        index = self._holes.index(best)
+        self._holes[index : index + 1] = [(start + wanted, end)] if start + wanted < end else []
+        return start
+
+    def free(self, start: int, nbytes: int) -> None:
+        end = start + rounded(nbytes)
+        index = bisect.bisect(self._holes, (start, end))
+        if index < len(self._holes) and self._holes[index][0] == end:
+            end = self._holes.pop(index)[1]
+        if index and self._holes[index - 1][1] == start:
+            index -= 1
+            start = self._holes.pop(index)[0]
+        self._holes.insert(index, (start, end))

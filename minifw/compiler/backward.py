@@ -1,0 +1,141 @@
+"""The history of a replay's results, for a step that leaves backward to its caller.
+
+The traced tape is kept as a template. Each call holds its own copy of what that tape saved, and
+its backward lends that memory to the template and runs it, compiled like any other function.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from minifw._tensor import Tensor
+from minifw.compiler.graph import Origin, Slot
+from minifw.compiler.program import Program
+from minifw.compiler.tracer import Tracer
+from minifw.core import dtypes
+from minifw.core.engine import run_backward
+from minifw.core.layout import Layout
+from minifw.core.state import state
+from minifw.core.tape import Edge, Gradients, Leaf, Record, Saved
+from minifw.core.tensor_base import wrap
+
+NO_ELEMENTS = Layout.dense(dtypes.uint8, (0,))
+
+
+def records_behind(edges: Sequence[Edge], first_sequence: int) -> list[Record]:
+    """The records that the trace made and that `edges` reach."""
+    found: dict[Record, None] = {}
+    unvisited = [record for record, _ in edges]
+    while unvisited:
+        record = unvisited.pop()
+        if record.sequence >= first_sequence and record not in found:
+            found[record] = None
+            unvisited += (edge[0] for edge in record.edges if edge is not None)
+    return list(found)
+
+
+def is_spent(edge: Edge, first_sequence: int) -> bool:
+    """Whether backward from `edge` would fail, as it does after the step's own backward."""
+    return any(
+        record.saved is None or any(saved.is_stale for saved in record.saved_tensors())
+        for record in records_behind([edge], first_sequence)
+    )
+
+
+class SpentHistory(Record):
+    __slots__ = ()
+
+    def backward(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        raise RuntimeError(
+            "trying to backward through the graph a second time: the compiled step has already "
+            "freed or overwritten what this result's gradient needs."
+        )
+
+
+def _spent_edge() -> Edge:
+    return SpentHistory([(Leaf(NO_ELEMENTS), 0)], [NO_ELEMENTS]), 0
+
+
+class CompiledBackward(Record):
+    __slots__ = ("history",)
+    history: History
+
+    def backward(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        if state.grad_enabled:
+            raise RuntimeError(
+                "create_graph=True cannot reach into a compiled function from outside. "
+                "Take the gradient inside the function, or leave it uncompiled."
+            )
+        return self.history.backward(self.unpack(), grads, needs)
+
+
+class History:
+    def __init__(
+        self,
+        tracer: Tracer,
+        edges: Mapping[int, Edge],
+        argument_edges: Sequence[Edge | None],
+        compile_closed: Callable[[Callable[..., Any]], Callable[..., Any]],
+    ) -> None:
+        """`edges` gives the history of each result that has one, by its position."""
+        start = tracer.first_sequence
+        self._spent = [index for index, edge in edges.items() if is_spent(edge, start)]
+        self._roots = {index: edge for index, edge in edges.items() if index not in self._spent}
+        records = records_behind(list(self._roots.values()), start)
+        self._saved = [saved for record in records for saved in record.saved_tensors()]
+        self._lent = {saved.storage: tracer.slot_of(saved.storage) for saved in self._saved}
+        self.slots: set[Slot] = set(self._lent.values())
+
+        # Where the template ends: at weights, at arguments, and at other history from outside.
+        self._exits: dict[Edge, Layout] = {
+            edge: layout
+            for record in records
+            for edge, layout in zip(record.edges, record.layouts, strict=True)
+            if edge is not None and edge[0].sequence < start
+        }
+        numbers = {edge: number for number, edge in enumerate(argument_edges)}
+        self._sources = [numbers.get(edge, edge) for edge in self._exits]
+        self._compiled = compile_closed(self._run_template)
+        self._lock = threading.Lock()
+
+    def attach(self, results: Sequence[Any], tensors: Sequence[Tensor], program: Program) -> None:
+        for index in self._spent:
+            results[index]._edge = _spent_edge()
+        if not self._roots:
+            return
+        edges = [tensors[x]._current_edge() if isinstance(x, int) else x for x in self._sources]
+        record = CompiledBackward(edges, list(self._exits.values()), len(self._roots))
+        record.history, record.saved = self, {}
+        for slot in self.slots:
+            storage = slot.storage if slot.origin is Origin.OUTSIDE else program.storage(slot)
+            assert storage is not None
+            record.saved[slot] = Saved(wrap(storage, Layout.dense(dtypes.uint8, (slot.nbytes,))))
+        for output, index in enumerate(self._roots):
+            results[index]._edge = (record, output)
+
+    def backward(
+        self, memory: Mapping[Slot, Tensor], grads: Gradients, needs: Sequence[bool]
+    ) -> Gradients:
+        borrowers = {x: slot for x, slot in self._lent.items() if slot.origin is not Origin.OUTSIDE}
+        with self._lock:
+            for saved in self._saved:  # the call's own record has checked the versions
+                saved.version = saved.storage.writes[0]
+            try:
+                for storage, slot in borrowers.items():
+                    lent = memory[slot]._storage
+                    storage.owner, storage.pointer = lent.owner, lent.pointer
+                found: Gradients = self._compiled(list(grads), tuple(needs))
+            finally:
+                for storage in borrowers:
+                    storage.owner = None
+        return found
+
+    def _run_template(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        pairs = zip(self._roots.values(), grads, strict=True)
+        roots = [(edge, grad) for edge, grad in pairs if grad is not None]
+        wanted = {edge for edge, need in zip(self._exits, needs, strict=True) if need}
+        stop = {record for record, _ in self._exits}
+        found = run_backward(roots, wanted, retain_graph=True, stop=stop)
+        return [found.get(edge) for edge in self._exits]

@@ -1,0 +1,57 @@
+"""Removing work that nobody needs, or that is done twice."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from minifw.compiler.graph import Graph, Node, Place, Slot
+from minifw.compiler.passes.base import LatePass
+
+
+class DeadCode(LatePass):
+    name = "dead_code"
+
+    def run(self, graph: Graph) -> int:
+        count = 0
+        for node in reversed(list(graph)):
+            slots = [place.slot for place in node.writes]
+            if all(graph.is_private(slot) and not graph.readers[slot] - {node} for slot in slots):
+                graph.remove(node)
+                count += 1
+        return count
+
+
+class CommonSubexpressions(LatePass):
+    name = "common_subexpressions"
+
+    def run(self, graph: Graph) -> int:
+        count = 0
+        first: dict[Any, Node] = {}
+        versions: Counter[Slot] = Counter()
+        for node in graph:
+            if all(graph.producer(place.slot) is node for place in node.writes):
+                key = (
+                    node.op,
+                    # repr tells 0.0 from -0.0, and 1 from 1.0.
+                    *((x, versions[x.slot]) if type(x) is Place else repr(x) for x in node.inputs),
+                    *(place and place.layout for place in node.outputs),
+                    *node.settings.items(),
+                )
+                original = first.setdefault(key, node)
+                if original is not node and all(graph.is_private(x.slot) for x in node.writes):
+                    self._merge(graph, node, original)
+                    count += 1
+            versions.update(place.slot for place in node.writes)
+        return count
+
+    @staticmethod
+    def _merge(graph: Graph, repeat: Node, original: Node) -> None:
+        graph.remove(repeat)
+        for old, new in zip(repeat.writes, original.writes, strict=True):
+            for reader in list(graph.readers[old.slot]):
+                inputs = [
+                    x._replace(slot=new.slot) if type(x) is Place and x.slot is old.slot else x
+                    for x in reader.inputs
+                ]
+                graph.change(reader, inputs=inputs)

@@ -1,0 +1,143 @@
+"""A finished graph as a list of launches, with its memory."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from minifw.compiler.arena import Arena, rounded
+from minifw.compiler.graph import Graph, Node, Origin, Place, Slot
+from minifw.core.backend import Backend, Launch, Plan
+from minifw.core.dtypes import Array
+from minifw.core.storage import Storage
+
+CACHED_CAPTURES = 4  # a capture has its addresses baked in, and a few sets of them may take turns
+
+
+class Buffer:
+    """Memory outside the arena. The next run reuses it, unless a tensor or array still holds it."""
+
+    def __init__(self, backend: Backend, nbytes: int) -> None:
+        self.backend, self.nbytes = backend, nbytes
+        self.owner, self.pointer = backend.allocate(nbytes)
+        self._references_when_free = sys.getrefcount(self.owner)
+
+    def reclaim(self) -> int:
+        if sys.getrefcount(self.owner) > self._references_when_free:
+            self.owner, self.pointer = self.backend.allocate(self.nbytes)
+        return self.pointer
+
+
+class Program:
+    def __init__(
+        self,
+        graph: Graph,
+        backend: Backend,
+        arguments: Iterable[Slot],
+        feeds: Mapping[Slot, Callable[[], Array]],
+    ) -> None:
+        self.backend = backend
+        self._steps: list[tuple[Node, Plan]] = [(node, _plan_of(node)) for node in graph]
+        touched = dict.fromkeys(x.slot for node, _ in self._steps for x in node.reads + node.writes)
+        self.outside = [slot for slot in touched if slot.origin is Origin.OUTSIDE]
+        self.written = {slot for slot in touched if graph.writers[slot]}
+
+        # Each slot outside the arena is a buffer, except the feeds, which share one upload.
+        self._feeds, self._homes, feed_bytes = dict(feeds), {}, 0
+        self._feed_buffer = Buffer(backend, sum(rounded(slot.nbytes) for slot in feeds))
+        self._staging = np.zeros(self._feed_buffer.nbytes, np.uint8)
+        for slot in feeds:
+            self._homes[slot] = self._feed_buffer, feed_bytes
+            feed_bytes += rounded(slot.nbytes)
+        own = [slot for slot in graph.results if slot.origin is Origin.STEP]
+        for slot in (*arguments, *own):
+            self._homes[slot] = Buffer(backend, slot.nbytes), 0
+        self._buffers = list(dict.fromkeys(buffer for buffer, _ in self._homes.values()))
+
+        self._offsets: dict[Slot | Node, int] = {}  # in the arena; a node's is its workspace's
+        self.arena_bytes = self._plan_arena(graph)
+        self._arena_owner, self._arena = backend.allocate(self.arena_bytes)
+        self._captures: dict[tuple[int, ...], Callable[[], None]] = {}
+
+    def _plan_arena(self, graph: Graph) -> int:
+        arena = Arena()
+        last_use = {x.slot: node for node, _ in self._steps for x in node.reads + node.writes}
+        for node, plan in self._steps:
+            slots = dict.fromkeys(x.slot for x in node.reads + node.writes)
+            private = [slot for slot in slots if graph.is_private(slot)]
+            for slot in private:
+                if slot not in self._offsets:
+                    self._offsets[slot] = arena.take(slot.nbytes)
+            if plan.workspace:
+                self._offsets[node] = arena.take(plan.workspace)
+                arena.free(self._offsets[node], plan.workspace)
+            for slot in private:
+                if last_use[slot] is node:
+                    arena.free(self._offsets[slot], slot.nbytes)
+        return arena.size
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers)
+
+    @functools.cached_property
+    def kernels(self) -> Counter[str]:
+        """How many kernels a run starts, by op."""
+        counts: Counter[str] = Counter()
+        for node, plan in self._steps:
+            counts[node.op.name] += plan.kernels
+        return counts
+
+    def address(self, slot: Slot) -> int:
+        buffer, start = self._homes[slot]
+        return buffer.pointer + start
+
+    def storage(self, slot: Slot) -> Storage:
+        """The latest run's memory for a slot. While it is held, later runs use other memory."""
+        owner, pointer = self._homes[slot][0].owner, self.address(slot) - slot.first_byte
+        return Storage(self.backend, slot.first_byte + slot.nbytes, owner, pointer)
+
+    def run(self, arguments: Mapping[Slot, int], outside: list[int]) -> None:
+        """Run with the arguments at these addresses, and with `self.outside` at these."""
+        backend = self.backend
+        addresses = (*map(Buffer.reclaim, self._buffers), *outside)
+        if addresses not in self._captures:
+            if len(self._captures) == CACHED_CAPTURES:
+                del self._captures[next(iter(self._captures))]
+            self._captures[addresses] = backend.capture(self._launches(outside))
+        for slot, source in arguments.items():
+            backend.copy(self.address(slot), source, slot.nbytes)
+        if self._feeds:
+            for slot, read in self._feeds.items():
+                start = self._homes[slot][1]
+                self._staging[start : start + slot.nbytes] = read().reshape(-1).view(np.uint8)
+            backend.upload(self._feed_buffer.pointer, self._staging)
+        self._captures[addresses]()
+
+    def _launches(self, outside: list[int]) -> list[Launch]:
+        starts: dict[Any, int] = {
+            key: self._arena + offset for key, offset in self._offsets.items()
+        }
+        starts.update({slot: self.address(slot) for slot in self._homes})
+        starts.update(zip(self.outside, outside, strict=True))
+
+        def argument(value: Any) -> Any:
+            if type(value) is Place:
+                return starts[value.slot] + value.byte
+            return 0 if value is None else value
+
+        return [
+            (plan, [*map(argument, (*node.inputs, *node.outputs)), starts.get(node, 0)])
+            for node, plan in self._steps
+        ]
+
+
+def _plan_of(node: Node) -> Plan:
+    plan = node.plan()
+    assert plan is not None, "the late passes expand every op that no kernel takes"
+    return plan

@@ -1,0 +1,213 @@
+"""The Tracer: while it is installed, ops are recorded in a graph instead of being launched."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minifw._tensor import Tensor
+from minifw.compiler.graph import Graph, Node, Origin, Place, Position, Slot, WeakEdge
+from minifw.compiler.passes import Report, run_pattern_passes
+from minifw.core import dtypes, host
+from minifw.core.backend import Backend
+from minifw.core.dtypes import Array
+from minifw.core.generator import Generator
+from minifw.core.layout import Layout
+from minifw.core.op import Op
+from minifw.core.state import Mode, state, untraced
+from minifw.core.storage import Storage
+from minifw.core.tape import Edge, Leaf, Record, next_sequence
+from minifw.core.tensor_base import wrap
+
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+class GradAtEntry(NamedTuple):
+    grad: Tensor | None
+    is_read: bool  # False if the step assigns it before looking
+
+
+class Tracer:
+    def __init__(self, *, fullgraph: bool, owns_history: bool = False) -> None:
+        self.graph = Graph()
+        self.report = Report()
+        self.backend: Backend | None = None
+        self.slots: weakref.WeakKeyDictionary[Storage, Slot] = weakref.WeakKeyDictionary()
+        self.feeds: dict[Slot, Callable[[], Array]] = {}
+        self.grads: dict[Leaf, GradAtEntry] = {}
+        self.pinned: set[Slot] = set()
+        self.interruption: str | None = None
+        self.first_sequence = 0 if owns_history else next_sequence()  # older records are foreign
+        self._fullgraph = fullgraph
+        self._positions: Iterator[Position] = ((index,) for index in itertools.count())
+        self._keys: dict[Generator, Tensor] = {}
+        self._draws: Counter[Generator] = Counter()
+
+    # Between tensors and places
+
+    def slot_of(self, storage: Storage) -> Slot:
+        if storage not in self.slots:
+            slot = Slot(Origin.OUTSIDE, storage.backend, storage.nbytes, storage.writes, storage)
+            self.slots[storage] = slot
+        return self.slots[storage]
+
+    def place_of(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return Place(self.slot_of(value._storage), value._layout, value._offset)
+
+    def tensors_at(self, values: Sequence[Any], edges: Sequence[Edge | None] = ()) -> list[Any]:
+        """Tensors for the places among `values`, for passes to call ordinary ops on."""
+        storages: dict[Slot, Storage] = {}
+        for slot in {value.slot for value in values if type(value) is Place}:
+            storages[slot] = slot.storage or Storage(slot.backend, slot.nbytes)
+            self.adopt(storages[slot], slot)
+        return [
+            wrap(storages[value.slot], *value[1:], edge) if type(value) is Place else value
+            for value, edge in itertools.zip_longest(values, edges)
+        ]
+
+    def adopt(self, storage: Storage, slot: Slot) -> None:
+        self.slots[storage], storage.writes = slot, slot.writes
+
+    @contextlib.contextmanager
+    def replacing(self, node: Node) -> Iterator[None]:
+        """Remove `node`, and record ops in its place."""
+        self.graph.remove(node)
+        ordinary = self._positions
+        self._positions = ((*node.position, index) for index in itertools.count())
+        with Mode(tracer=self, grad_enabled=node.grad_enabled, autocast={}):
+            yield
+        self._positions = ordinary
+
+    # What core calls: see `core.state.Tracer`
+
+    def new_storage(self, backend: Backend, nbytes: int, origin: Origin = Origin.STEP) -> Storage:
+        storage = Storage(backend, nbytes)
+        self.slots[storage] = Slot(origin, backend, nbytes, storage.writes)
+        return storage
+
+    def record(
+        self, op: Op, inputs: Sequence[Any], outputs: Sequence[Any], settings: Mapping[str, Any]
+    ) -> None:
+        places = [list(map(self.place_of, values)) for values in (inputs, outputs)]
+        node = Node(op, places[0], places[1], settings, next(self._positions), user_line())
+        if self._stays_on(node.writes[0].slot.backend):
+            node.grad_enabled = state.grad_enabled
+            node.input_edges = list(map(_weak_edge, inputs))
+            node.output_edge = _weak_edge(outputs[0])
+            self.graph.add(node)
+
+    def feed(self, backend: Backend, read: Callable[[], Array]) -> Tensor:
+        if not self._stays_on(backend):
+            return host.feed(backend, read)
+        with untraced():
+            sample = read()
+        return self._fed(backend, Layout.dense(dtypes.from_numpy(sample.dtype), sample.shape), read)
+
+    def draw(self, backend: Backend, generator: Generator) -> tuple[Tensor, int]:
+        if not self._stays_on(backend):
+            return generator._draw(backend)
+        draws = self._draws
+        if generator not in self._keys:
+            layout = Layout.dense(dtypes.int64, (2,))
+            self._keys[generator] = self._fed(
+                backend, layout, lambda: generator._reserve(draws[generator])
+            )
+        draws[generator] += 1
+        return self._keys[generator], draws[generator] - 1
+
+    def touch_grad(self, leaf: Leaf, *, reads: bool) -> None:
+        if leaf.sequence < self.first_sequence and leaf not in self.grads:
+            self.grads[leaf] = GradAtEntry(leaf.stored_grad, reads)
+
+    def pin(self, storage: Storage) -> None:
+        self.pinned.add(self.slot_of(storage))
+
+    def before_backward(self, records: Collection[Record], watched: Collection[Record]) -> None:
+        if any(record.edges and record.sequence < self.first_sequence for record in records):
+            self.interrupt("backward reaches history that was recorded before the call")
+        else:
+            run_pattern_passes(self, records, watched)
+
+    def interrupt(self, reason: str) -> None:
+        self.interruption = f"{reason}, at {user_line()}"
+        if self._fullgraph:
+            raise RuntimeError(f"compile(fullgraph=True) cannot trace: {self.interruption}.")
+        state.tracer = None
+        self.run_eagerly()
+
+    def _fed(self, backend: Backend, layout: Layout, read: Callable[[], Array]) -> Tensor:
+        storage = self.new_storage(backend, layout.nbytes, Origin.FEED)
+        self.feeds[self.slots[storage]] = read
+        return wrap(storage, layout)
+
+    def _stays_on(self, backend: Backend) -> bool:
+        self.backend = self.backend or backend
+        if backend is not self.backend:
+            self.interrupt(f"it computes on both {self.backend.device} and {backend.device}")
+        return backend is self.backend
+
+    # Giving up
+
+    def stop_drawing(self) -> None:
+        self._keys.clear()
+
+    def run_eagerly(self) -> None:
+        """Launch what was recorded, and give memory to every tensor that is still alive."""
+        graph, feeds, self.graph, self.feeds = self.graph, self.feeds, Graph(), {}
+        nodes = list(graph)
+        last_use = {place.slot: node for node in nodes for place in node.reads + node.writes}
+        alive = [(storage, slot) for storage, slot in self.slots.items() if storage.owner is None]
+        wanted = {slot for _, slot in alive}
+        memory: dict[Slot, Storage] = {}
+
+        def storage_of(slot: Slot) -> Storage:
+            # A Storage of its own, because the trace has already counted these writes.
+            if slot not in memory:
+                real = slot.storage
+                held = (real.owner, real.pointer) if real else slot.backend.allocate(slot.nbytes)
+                memory[slot] = Storage(slot.backend, slot.nbytes, *held)
+            return memory[slot]
+
+        def tensors(values: Sequence[Any]) -> list[Any]:
+            return [wrap(storage_of(x.slot), *x[1:]) if type(x) is Place else x for x in values]
+
+        try:
+            with untraced():
+                for slot, read in feeds.items():
+                    slot.backend.upload(storage_of(slot).pointer, np.ascontiguousarray(read()))
+                for node in nodes:
+                    backend = node.writes[0].slot.backend
+                    node.op.run(backend, tensors(node.inputs), tensors(node.outputs), node.settings)
+                    for slot in {place.slot for place in node.reads + node.writes} - wanted:
+                        if last_use[slot] is node:
+                            del memory[slot]
+        finally:
+            for storage, slot in alive:
+                storage.owner, storage.pointer = storage_of(slot).owner, storage_of(slot).pointer
+
+
+def _weak_edge(value: Any) -> WeakEdge | None:
+    edge = value._current_edge() if isinstance(value, Tensor) else None
+    return edge and WeakEdge(weakref.ref(edge[0]), edge[1])
+
+
+def user_line() -> str:
+    """The innermost line that is not the framework's. Its models count as users' code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_PACKAGE) or file.startswith(f"{_PACKAGE}/models"):
+            return f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "an unknown line"

@@ -1,0 +1,39 @@
+"""Nested tuples, lists, dicts and dataclasses, taken apart and put together again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+Structure: TypeAlias = "tuple[type, Any, tuple[Structure, ...]] | None"  # None stands for a leaf
+
+
+def flatten(tree: Any, leaves: list[Any]) -> Structure:
+    """Append the tree's leaves to `leaves`, and return its hashable structure."""
+    kind = type(tree)
+    if kind in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
+        keys, children = None, tree
+    elif kind in (dict, OrderedDict):
+        keys, children = tuple(tree), tree.values()
+    elif dataclasses.is_dataclass(kind) and hasattr(tree, "__dict__") and not callable(tree):
+        keys, children = tuple(vars(tree)), vars(tree).values()
+    else:
+        leaves.append(tree)
+        return None
+    return kind, keys, tuple(flatten(child, leaves) for child in children)
+
+
+def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, parts = structure
+    children = [unflatten(part, leaves) for part in parts]
+    if keys is None:
+        return kind(children) if kind in (tuple, list) else kind(*children)
+    if kind in (dict, OrderedDict):
+        return kind(zip(keys, children, strict=True))
+    instance: Any = object.__new__(kind)
+    vars(instance).update(zip(keys, children, strict=True))
+    return instance
