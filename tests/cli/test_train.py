@@ -71,6 +71,16 @@ def test_it_learns_and_sample_continues_the_text(train, command):
     assert command("sample", "run", *flags).out == "the café 猫 sa\n"
 
 
+@pytest.mark.parametrize(("accumulation", "traces"), [(1, [1, 1, 1]), (3, [2, 1, 1, 1])])
+def test_validating_and_saving_cause_no_new_traces(accumulation, traces, train, monkeypatch):
+    """Accumulating takes two: the first batch creates the gradients that the others add to."""
+    compile, compiled = minifw.compile, []
+    monkeypatch.setattr(minifw, "compile", lambda f: compiled.append(compile(f)) or compiled[-1])
+    assert train("--steps", 14, "--dropout", 0.1, "--grad-accum", accumulation).status == 0
+    summaries = [function.explain().splitlines()[0].split(": ")[1] for function in compiled]
+    assert summaries == [f"{count} traces, 0 eager calls" for count in traces]
+
+
 def test_the_schedule():
     rates = [PRESETS["char"].learning_rate(step) for step in (1, 100, 2550, 5000)]
     assert rates == pytest.approx([1e-5, 1e-3, 5.5e-4, 1e-4])
