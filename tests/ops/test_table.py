@@ -4,6 +4,7 @@ The CPU runs every combination. CUDA builds a kernel for each, so it runs a chos
 """
 
 import dataclasses
+import functools
 import inspect
 import zlib
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import minifw
+from minifw import is_tensor
 from minifw.autograd import gradcheck, gradgradcheck
 from minifw.nn import functional as F
 from tests.ops.running import (
@@ -19,13 +21,18 @@ from tests.ops.running import (
     Case,
     as_list,
     assert_same_outcome,
+    assert_same_results,
+    coarsest_float,
     function_of,
     resolve,
     run,
+    storage_of,
     tracked,
 )
 from tests.ops.table import TABLE
 from tests.ops.table.entry import Input
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*Triggered internally")  # PyTorch's own
 
 CLEAR_ERRORS = RuntimeError, IndexError, ValueError, TypeError
 # Some error types changed between PyTorch's releases. minifw follows the pinned one.
@@ -71,7 +78,7 @@ def check(entry, case, device):
     if entry.random:
         assert_same_outcome(actual, run(function, case, minifw, "cpu"))
     for result in actual.outputs + actual.gradients:
-        assert not minifw.is_tensor(result) or result.device.type == device
+        assert not is_tensor(result) or result.device.type == device
 
 
 def call_and_wait(function, case, library, device):
@@ -145,13 +152,14 @@ def is_smooth(sample):
     return is_plain and "float64" in sample.only and any(not x.constant for x in floats)
 
 
-def with_tensors(entry, call, tensors):
-    """The op as a function of its tensors alone, which draws the same numbers at each call."""
+def with_tensors(entry, call):
+    """The op as a function of its tensors alone."""
+    op, template = function_of(entry, minifw), call.map(lambda x: Input if is_tensor(x) else x)
 
-    def function(*replacements):
-        swaps = dict(zip(map(id, tensors), replacements, strict=True))
-        swapped = call.map(lambda value: swaps.get(id(value), value))
-        return as_list(function_of(entry, minifw)(*swapped.args, **swapped.kwargs))
+    def function(*tensors):
+        remaining = iter(tensors)
+        filled = template.map(lambda x: next(remaining) if x is Input else x)
+        return as_list(op(*filled.args, **filled.kwargs))
 
     return function
 
@@ -170,7 +178,7 @@ def test_first_and_second_derivatives(entry, device):
     for sample in filter(is_smooth, entry.samples if device == "cpu" else entry.samples[:1]):
         case = Case(sample, "float64")
         call, tensors = case.arguments(minifw, device)
-        function = with_tensors(entry, call, tensors)
+        function = with_tensors(entry, call)
 
         def in_float64(*inputs, function=function):
             minifw.manual_seed(SEED)
@@ -179,6 +187,54 @@ def test_first_and_second_derivatives(entry, device):
         with case.named_in_failures():
             assert gradcheck(in_float64, tensors, fast_mode=True)
             assert gradgradcheck(in_float64, tensors, fast_mode=True)
+
+
+def differentiate(forward, tensors, upstream):
+    outputs = forward(*tensors)
+    if not (tracked(tensors) and upstream):
+        return outputs
+    found = minifw.autograd.grad(tracked(outputs), tracked(tensors), upstream, allow_unused=True)
+    return [*outputs, *found]
+
+
+def replayable(entry, case, device):
+    """compile cannot replay a result that is a new leaf, or a tracked view of an argument."""
+    call, given = case.arguments(minifw, device)
+    op = with_tensors(entry, call)
+    results = tracked(op(*given))
+    if results and not tracked(given):
+        return lambda *tensors: [y.detach() for y in op(*tensors)]
+    if {*map(storage_of, results)} & {*map(storage_of, given)}:
+        return lambda *tensors: op(*(x.clone() for x in tensors))
+    return op
+
+
+def check_compiled(entry, case, device, whole_step):
+    forward = replayable(entry, case, device)
+    eager = functools.partial(differentiate, forward)
+    compiled = minifw.compile(eager if whole_step else forward, fullgraph=not entry.waits)
+    step = compiled if whole_step else functools.partial(differentiate, compiled)
+    runs = []
+    for seed in range(3):  # one trace and two replays, each with other values
+        fresh = dataclasses.replace(case, seed=seed)
+        tensors = fresh.arguments(minifw, device)[1]
+        upstream = fresh.upstream(minifw, device, tracked(forward(*tensors)))
+        for function in (step, eager):
+            minifw.manual_seed(seed)
+            runs.append(function(tensors, upstream))
+    for actual, expected in zip(runs[::2], runs[1::2], strict=True):
+        assert_same_results(actual, expected, coarsest_float(tensors + expected))
+
+
+@entries(lambda entry: "empty" not in entry.name)
+@pytest.mark.filterwarnings("ignore:minifw.compile")
+def test_compiled_equals_eager(entry, device):
+    """Backward runs inside the compiled function, and for the typical sample also after it."""
+    for case in cases(entry, "cuda") if device == "cpu" else [typical(entry)]:
+        with case.named_in_failures():
+            check_compiled(entry, case, device, whole_step=True)
+    if device == "cpu" or entry.name.startswith("F."):
+        check_compiled(entry, typical(entry), device, whole_step=False)
 
 
 def in_place_name(entry):
