@@ -6,23 +6,28 @@ import functools
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from minifw.core.backend import Backend, Launch
 from minifw.core.device import device
-from minifw.core.dtypes import Array, dtype
-from minifw.core.layout import Layout
+from minifw.core.dtypes import Array
+from minifw.kernels.source import declaration
 
 Launcher: TypeAlias = Callable[[tuple[int, int], int, bytes], None]  # grid, threads, arguments
+
+
+class Task(NamedTuple):
+    work: Callable[[], None]
+    after: Sequence[int] = ()  # the earlier tasks that it waits for; others may run beside it
 
 
 class Runtime(ABC):
     name: str
     capability: tuple[int, int]
     multiprocessors: int
-    has_libraries = False  # cuBLASLt, cuDNN and tensor cores
+    has_libraries = False  # cuBLASLt and cuDNN
 
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[Any, int]: ...
@@ -44,24 +49,8 @@ class Runtime(ABC):
         """Compile the kernel `name` in `source`."""
 
     @abstractmethod
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Record the launches that `work` makes, without running them."""
-
-
-class Type(str):
-    """A C++ type given by name."""
-
-
-def _declaration(name: str, value: Any) -> str:
-    if isinstance(value, Layout):
-        value = value.dtype
-    if value is None or isinstance(value, dtype | Type):
-        return f"using {name} = {getattr(value, 'name', value or 'Absent')};"
-    if isinstance(value, bool):
-        return f"constexpr bool {name} = {str(value).lower()};"
-    if isinstance(value, int):
-        return f"constexpr int {name} = {value};"
-    return f"#define {name} {value}"
+    def capture(self, tasks: Sequence[Task]) -> Callable[[], None]:
+        """Record the tasks' launches as a graph, without running them."""
 
 
 class Kernel:
@@ -76,7 +65,7 @@ class Kernel:
         lines = [
             f"#define KERNEL_NAME minifw_{file}",
             '#include "common.cuh"',
-            *(_declaration(*entry) for entry in {"THREADS": threads, **constants}.items()),
+            *(declaration(*entry) for entry in {"THREADS": threads, **constants}.items()),
             f'#include "{file}.cu"\n',
         ]
         self.threads = threads
@@ -135,7 +124,9 @@ class CudaBackend(Backend):
             )
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        for plan, arguments in launches:
+        for plan, arguments, _ in launches:
             if plan.tune is not None:
                 plan.tune(arguments)
-        return self.runtime.capture(super().capture(launches))
+        return self.runtime.capture(
+            [Task(functools.partial(plan.launch, given), after) for plan, given, after in launches]
+        )

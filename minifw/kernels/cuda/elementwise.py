@@ -13,11 +13,12 @@ from minifw.kernels.cuda.shaping import (
     THREADS,
     ceil_div,
     index_type,
-    merged,
     strides_fields,
     tensors_of,
     vector_width,
 )
+from minifw.kernels.shaping import map_dimensions
+from minifw.kernels.source import step_lines
 
 
 def _formula_code(signature: Signature, advances: Sequence[bool]) -> dict[str, str]:
@@ -33,15 +34,7 @@ def _formula_code(signature: Signature, advances: Sequence[bool]) -> dict[str, s
             field = "real" if kind is float else "integer"
             steps.append(f"const auto v{i} = args.operands[{i}].{field};")
     count = len(signature.inputs)
-    for i, step in enumerate(formula.steps, count):
-        operands = " ".join(
-            f"const auto {x.name} = widen(convert<{x.dtype.name}>(v{x.source}));"
-            for x in step.operands
-        )
-        result = step.result.name
-        steps.append(
-            f"{result} v{i}; {{ {operands} v{i} = convert<{result}>({step.expression}); }}"
-        )
+    steps += step_lines(formula, count)
     for i, (source, layout) in enumerate(
         zip(formula.outputs, signature.outputs, strict=True), count
     ):
@@ -54,17 +47,7 @@ def _formula_code(signature: Signature, advances: Sequence[bool]) -> dict[str, s
 
 
 def plan_map(backend: CudaBackend, signature: Signature) -> Plan:
-    lead: Layout = signature.outputs[0]
-    order = lead.order  # the output's, so that stores coalesce
-    sizes, steps = merged(
-        lead.permuted(order).shape,
-        [
-            x.broadcast(lead.shape).permuted(order).strides
-            if isinstance(x, Layout)
-            else (0,) * lead.ndim
-            for x in signature.inputs + signature.outputs
-        ],
-    )
+    sizes, steps = map_dimensions(signature)
     moving = [operand for operand in steps if operand[-1]]
     vector = vector_width(
         signature.aligned and all(operand[-1] == 1 for operand in moving),

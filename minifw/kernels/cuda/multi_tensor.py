@@ -17,6 +17,7 @@ from minifw.kernels.cuda.shaping import (
     value_type,
     vector_width,
 )
+from minifw.kernels.shaping import pair_up
 
 CAPACITY = 64  # tensors per launch: with four lists, the arguments stay under 4 KB
 CHUNK = 4096  # elements per block
@@ -41,10 +42,8 @@ def _batches(*lists: Sequence[Layout]) -> list[Batch] | None:
     """None unless each list has one dtype, and the lists' tensors pair up element by element."""
     if any(len({x.dtype for x in tensors}) > 1 for tensors in lists):
         return None
-    for group in zip(*lists, strict=True):
-        lead = group[0]
-        if not all(x.shape == lead.shape and x.permuted(lead.order).is_contiguous for x in group):
-            return None
+    if not pair_up(*lists):
+        return None
     batches = []
     for start in range(0, len(lists[0]), CAPACITY):
         sizes = [x.numel for x in lists[0][start : start + CAPACITY]]

@@ -1,0 +1,41 @@
+"""The C++ that launchers write, for CUDA and the CPU alike: constants and formulas."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minifw.core.dtypes import dtype
+from minifw.core.formula import Formula
+from minifw.core.layout import Layout
+
+
+class Type(str):
+    """A C++ type given by name."""
+
+
+def declaration(name: str, value: Any) -> str:
+    """A type (a dtype, a Layout, or None for Absent), a bool, an int, or C++ text."""
+    if isinstance(value, Layout):
+        value = value.dtype
+    if value is None or isinstance(value, dtype | Type):
+        return f"using {name} = {getattr(value, 'name', value or 'Absent')};"
+    if isinstance(value, bool):
+        return f"constexpr bool {name} = {str(value).lower()};"
+    if isinstance(value, int):
+        return f"constexpr int {name} = {value};"
+    return f"#define {name} {value}"
+
+
+def step_lines(formula: Formula, inputs: int) -> list[str]:
+    """A line per step. Value i is `v{i}`, numbered like `Operand.source`."""
+    lines = []
+    for i, step in enumerate(formula.steps, inputs):
+        operands = " ".join(
+            f"const auto {x.name} = widen(convert<{x.dtype.name}>(v{x.source}));"
+            for x in step.operands
+        )
+        result = step.result.name
+        lines.append(
+            f"{result} v{i}; {{ {operands} v{i} = convert<{result}>({step.expression}); }}"
+        )
+    return lines
