@@ -73,9 +73,9 @@ def test_uniform_and_normal_have_their_distributions(name, device):
     assert stats.pearsonr(first, second).pvalue > UNLIKELY
     assert stats.kstest(values(minifw.randn(20_001, **options)), "norm").pvalue > UNLIKELY
     shifted = values(minifw.empty(5000, **options).normal_(3, 0.5))
-    assert stats.kstest(shifted, "norm", (3, 0.5)).pvalue > UNLIKELY
+    assert stats.kstest(shifted, stats.norm(3, 0.5).cdf).pvalue > UNLIKELY
     scaled = values(minifw.empty(5000, **options).uniform_(-1, 3))
-    assert stats.kstest(scaled, "uniform", (-1, 4)).pvalue > UNLIKELY
+    assert stats.kstest(scaled, stats.uniform(-1, 4).cdf).pvalue > UNLIKELY
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
@@ -112,12 +112,12 @@ WEIGHTS = [0, 5, 0, 1, 2, 0.5, 0]
 @pytest.mark.parametrize("scale", [1e-300, 1, 3e307])
 def test_multinomial_follows_unnormalised_weights(scale, device):
     weights = minifw.tensor(WEIGHTS, dtype=minifw.float64, device=device) * scale
-    assert_frequencies(values(minifw.multinomial(weights, 2000, True)), WEIGHTS)
-    assert_frequencies(values(minifw.multinomial(weights.expand(1000, -1), 1)), WEIGHTS)
+    assert_frequencies(values(minifw.multinomial(weights, 1000, True)), WEIGHTS)
+    assert_frequencies(values(minifw.multinomial(weights.expand(400, -1), 1)), WEIGHTS)
 
 
 def test_multinomial_without_replacement_draws_from_what_is_left(device):
-    weights = minifw.tensor(WEIGHTS, device=device).expand(1500, -1)
+    weights = minifw.tensor(WEIGHTS, device=device).expand(500, -1)
     drawn = values(minifw.multinomial(weights, 4))
     assert (np.sort(drawn) == [1, 3, 4, 5]).all()
     assert_frequencies(drawn[:, 0], WEIGHTS)

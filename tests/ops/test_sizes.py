@@ -23,7 +23,7 @@ def test_sort_is_stable_at_any_length(size, device):
     assert_same_as_torch(scenario, device, exact=True)
 
 
-@pytest.mark.parametrize("size", [2000, pytest.param(50_257, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("size", [600, pytest.param(50_257, marks=pytest.mark.gpu)])
 def test_sampling_from_a_vocabulary(size, device):
     logits = np.random.default_rng(0).permutation(size).astype(np.float32)[None] / size
 

@@ -50,13 +50,17 @@ def in_turn(entry, options, count=1):
     return [options[(start + step) % len(options)] for step in range(min(count, len(options)))]
 
 
-def cases(entry, device):
-    """On CUDA, each sample in its first dtype, and the typical sample in two others."""
+def cases(entry, device, few=False):
+    """On CUDA, each sample in its first dtype, and the typical sample in two others.
+
+    The functions in F have most of the hand-written kernels, so they get more.
+    """
+    few = few or device == "cuda"
     for position, sample in enumerate(entry.samples):
         first, *others = [dtype for dtype in entry.dtypes if dtype in sample.only]
-        if device == "cuda" and not entry.name.startswith("F."):
+        if few and not entry.name.startswith("F."):
             others = in_turn(entry, others, 2) if position == 0 else []
-        elif device == "cuda" and position > 0:
+        elif few and position > 0:
             others = others[:1]
         yield from (Case(sample, dtype) for dtype in (first, *others))
 
@@ -230,7 +234,7 @@ def check_compiled(entry, case, device, whole_step):
 @pytest.mark.filterwarnings("ignore:minifw.compile")
 def test_compiled_equals_eager(entry, device):
     """Backward runs inside the compiled function, and for the typical sample also after it."""
-    for case in cases(entry, "cuda") if device == "cpu" else [typical(entry)]:
+    for case in cases(entry, device, few=True) if device == "cpu" else [typical(entry)]:
         with case.named_in_failures():
             check_compiled(entry, case, device, whole_step=True)
     if device == "cpu" or entry.name.startswith("F."):

@@ -192,7 +192,7 @@ COMPARISONS = [
         [
             Sample(t(3, 8), t(3, 8), rtol=0.5, atol=0.25),
             PAIRS,
-            Sample(*PAIRS.args, equal_nan=True, only=FLOATS),
+            Sample(EXTREMES, EXTREMES, equal_nan=True, only=FLOATS),
         ],
         ("float32", "float64", "int64"),
         [refuses(RuntimeError, "did not match", t(3), t(3, dtype="float64"))],
