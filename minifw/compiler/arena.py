@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections import deque
 
 GRANULE = 256  # bytes: the alignment that cuBLASLt and cuDNN ask of a workspace
 
@@ -12,11 +13,18 @@ def rounded(nbytes: int) -> int:
 
 
 class Arena:
-    """Hands out offsets, best fit first, in the order that the step takes and frees them."""
+    """Hands out offsets, best fit first, in the order that the step takes and frees them.
 
-    def __init__(self) -> None:
+    Reusing bytes makes a launch wait for their last reader. So up to `slack` freed bytes rest
+    before they are reused, which leaves the step's side branches time to run.
+    """
+
+    def __init__(self, slack: int = 0) -> None:
+        self._slack = slack
         self.size = 0
         self._holes: list[tuple[int, int]] = []  # start and end, in order
+        self._resting: deque[tuple[int, int]] = deque()
+        self._resting_bytes = 0
 
     def take(self, nbytes: int) -> int:
         wanted = rounded(nbytes)
@@ -32,7 +40,17 @@ class Arena:
         return start
 
     def free(self, start: int, nbytes: int) -> None:
-        end = start + rounded(nbytes)
+        if nbytes > self._slack:
+            self._add_hole(start, start + rounded(nbytes))
+            return
+        self._resting.append((start, start + rounded(nbytes)))
+        self._resting_bytes += rounded(nbytes)
+        while self._resting_bytes > self._slack:
+            start, end = self._resting.popleft()
+            self._resting_bytes -= end - start
+            self._add_hole(start, end)
+
+    def _add_hole(self, start: int, end: int) -> None:
         index = bisect.bisect(self._holes, (start, end))
         if index < len(self._holes) and self._holes[index][0] == end:
             end = self._holes.pop(index)[1]

@@ -63,10 +63,19 @@ class Guard(NamedTuple):
         return found is self.expected or identity_of(found) == identity_of(self.expected)
 
 
+def _quickened(guard: Guard) -> Guard:
+    """The same guard, read by a builtin where one will do: a Python call costs five times more."""
+    if guard.read is size_of:
+        return guard._replace(read=operator.length_hint, key=0)
+    if guard.read is entry_of and type(guard.holder) is dict and guard.expected is not MISSING:
+        return guard._replace(read=operator.getitem)
+    return guard
+
+
 class Guards:
     def __init__(self, guards: Sequence[Guard]) -> None:
         self._guards = list(guards)
-        self._columns = list(zip(*guards, strict=True))[:4] or [()] * 4
+        self._columns = list(zip(*map(_quickened, guards), strict=True))[:4] or [()] * 4
 
     def __len__(self) -> int:
         return len(self._guards)

@@ -12,6 +12,7 @@ import numpy as np
 
 from minifw.compiler.arena import Arena, rounded
 from minifw.compiler.graph import Graph, Node, Origin, Place, Slot
+from minifw.compiler.ordering import waits_of
 from minifw.core.backend import Backend, Launch, Plan
 from minifw.core.dtypes import Array
 from minifw.core.storage import Storage
@@ -61,11 +62,12 @@ class Program:
 
         self._offsets: dict[Slot | Node, int] = {}  # in the arena; a node's is its workspace's
         self.arena_bytes = self._plan_arena(graph)
+        self._waits = waits_of(self._steps, self._offsets)
         self._arena_owner, self._arena = backend.allocate(self.arena_bytes)
         self._captures: dict[tuple[int, ...], Callable[[], None]] = {}
 
     def _plan_arena(self, graph: Graph) -> int:
-        arena = Arena()
+        arena = Arena(self.backend.arena_slack)
         last_use = {x.slot: node for node, _ in self._steps for x in node.reads + node.writes}
         for node, plan in self._steps:
             slots = dict.fromkeys(x.slot for x in node.reads + node.writes)
@@ -132,8 +134,10 @@ class Program:
             return 0 if value is None else value
 
         return [
-            (plan, [*map(argument, (*node.inputs, *node.outputs)), starts.get(node, 0)])
-            for node, plan in self._steps
+            Launch(
+                plan, [*map(argument, (*node.inputs, *node.outputs)), starts.get(node, 0)], after
+            )
+            for (node, plan), after in zip(self._steps, self._waits, strict=True)
         ]
 
 

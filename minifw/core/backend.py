@@ -7,7 +7,7 @@ import importlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from minifw.core.device import DeviceLike, device
 from minifw.core.dtypes import Array
@@ -39,11 +39,18 @@ class Plan(NamedTuple):
     tune: Callable[[Sequence[Any]], None] | None = None
 
 
+class Launch(NamedTuple):
+    plan: Plan
+    arguments: Sequence[Any]
+    after: Sequence[int]  # the earlier launches that it must wait for
+
+
 class Backend(ABC):
     """One device."""
 
     device: device
     runs_references = False  # whether NumPy can read this device's pointers
+    arena_slack = 0  # bytes worth spending so that independent launches can overlap
     planners: Mapping[str, Callable[[Any, Signature], Plan | None]] = {}
 
     @abstractmethod
@@ -70,13 +77,11 @@ class Backend(ABC):
         """A function that repeats `launches`."""
 
         def replay() -> None:
-            for plan, arguments in launches:
+            for plan, arguments, _ in launches:
                 plan.launch(arguments)
 
         return replay
 
-
-Launch: TypeAlias = tuple[Plan, Sequence[Any]]
 
 _backends: dict[device, Backend] = {}
 _opening = threading.Lock()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -10,6 +11,9 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 from minifw.core import dtypes
 
 Shape: TypeAlias = tuple[int, ...]
+
+# Every op asks these questions, and a program has few distinct layouts.
+_remembered = functools.lru_cache(4096)
 
 
 class Size(tuple[int, ...]):
@@ -40,12 +44,7 @@ class Layout(NamedTuple):
         element: dtypes.dtype, shape: Sequence[int], order: Sequence[int] | None = None
     ) -> Layout:
         """Packed elements, with the dimensions in `order` from outermost to innermost."""
-        strides = [0] * len(shape)
-        step = 1
-        for dim in reversed(range(len(shape)) if order is None else order):
-            strides[dim] = step
-            step *= max(shape[dim], 1)
-        return Layout(element, tuple(shape), tuple(strides))
+        return _dense(element, tuple(shape), None if order is None else tuple(order))
 
     @property
     def ndim(self) -> int:
@@ -63,6 +62,7 @@ class Layout(NamedTuple):
         return 1 + sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
 
     @property
+    @_remembered
     def nbytes(self) -> int:
         return self.extent * self.dtype.itemsize
 
@@ -72,6 +72,7 @@ class Layout(NamedTuple):
         return sorted(range(self.ndim), key=self.strides.__getitem__, reverse=True)
 
     @property
+    @_remembered
     def is_contiguous(self) -> bool:
         step = 1
         for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
@@ -91,6 +92,7 @@ class Layout(NamedTuple):
         return any(size > 1 and stride == 0 for size, stride in pairs)
 
     @property
+    @_remembered
     def may_overlap(self) -> bool:
         """Whether two indices might name one element."""
         reach = 0
@@ -109,6 +111,7 @@ class Layout(NamedTuple):
             return False, rows if columns == 1 else column_stride
         return None
 
+    @_remembered
     def like(self, element: dtypes.dtype | None = None) -> Layout:
         """A dense layout that keeps this one's order of dimensions."""
         row_major = self.is_contiguous or self.is_expanded
@@ -125,6 +128,7 @@ class Layout(NamedTuple):
         strides = tuple(stride if size == wanted else 0 for size, stride, wanted in kept)
         return Layout(self.dtype, shape, (0,) * extra + strides)
 
+    @_remembered
     def reshaped(self, shape: Shape) -> Layout | None:
         """The same elements in another shape, or None if that takes a copy."""
         if self.is_contiguous:
@@ -142,6 +146,16 @@ class Layout(NamedTuple):
             remaining //= size
             step *= size
         return Layout(self.dtype, shape, tuple(reversed(strides)))
+
+
+@_remembered
+def _dense(element: dtypes.dtype, shape: Shape, order: Shape | None) -> Layout:
+    strides = [0] * len(shape)
+    step = 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return Layout(element, shape, tuple(strides))
 
 
 def merge_dims(

@@ -126,18 +126,20 @@ class Op:
         settings: Mapping[str, Any],
     ) -> None:
         """Compute `outputs` now."""
-        arguments = []
+        arguments: list[Any] = []
+        described: list[Any] = []
         low_bits = 0
         for value in (*inputs, *outputs):
             if isinstance(value, TensorBase):
                 arguments.append(pointer := value._pointer)
+                described.append(value._layout)
                 low_bits |= pointer
             else:
                 arguments.append(0 if value is None else value)
-        described = tuple(map(describe, inputs)), tuple(map(describe, outputs))
-        plan = find_plan(
-            self, backend, *described, tuple(settings.items()), low_bits % ALIGNMENT == 0
-        )
+                described.append(describe(value))
+        count, aligned = len(inputs), low_bits % ALIGNMENT == 0
+        layouts = tuple(described[:count]), tuple(described[count:])
+        plan = find_plan(self, backend, *layouts, tuple(settings.items()), aligned)
         if plan is None:
             self.write_definition(inputs, outputs, settings)
             return
@@ -240,7 +242,7 @@ class View(Op):
         edge = source._current_edge()
         base = source if source._base is None else source._base
         outputs = []
-        for layout, shift in self.infer(source._layout, **settings):
+        for layout, shift in _infer(self, (source._layout,), tuple(settings.items())):
             view = wrap(source._storage, layout, source._offset + shift)
             view._base, view._base_edge = base, base._edge
             outputs.append(view)
@@ -289,7 +291,7 @@ def _widen_array(value: Any) -> Any:
 
 
 @functools.lru_cache(CACHED_PLANS)
-def _infer(op: Op, inputs: tuple[Any, ...], settings: Settings) -> Sequence[Layout | None]:
+def _infer(op: Op, inputs: tuple[Any, ...], settings: Settings) -> Sequence[Any]:
     return _as_tuple(op.infer(*inputs, **dict(settings)))
 
 

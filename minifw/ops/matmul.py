@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -69,6 +70,7 @@ class Matmul(Op):
 MATMUL = Matmul()
 
 
+@functools.lru_cache(4096)
 def _suits_blas(x: Layout, *, as_rows: bool) -> bool:
     """BLAS takes a matrix with one unit stride, and one stride from matrix to matrix."""
     shape = (

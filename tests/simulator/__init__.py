@@ -1,13 +1,13 @@
 """A GPU made of g++ and host memory, on which the real launchers run the real .cu files.
 
 New memory is poisoned with NaNs and fenced, misaligned accesses trap, and threads run in two
-orders. Vendor libraries and tensor cores are not simulated: products go to NumPy, and attention
-to its definition.
+orders. Vendor libraries are not simulated: products go to NumPy, and what cuDNN would take runs
+by its definition.
 """
 
-import collections
 import ctypes
 import functools
+import graphlib
 import hashlib
 import os
 import subprocess
@@ -76,8 +76,6 @@ class SimulatedRuntime(Runtime):
         self.run_grid = ctypes.CDLL(library, ctypes.RTLD_GLOBAL).run_grid
         self.run_grid.restype = ctypes.c_bool
         self.lock = threading.Lock()
-        self.launches = collections.Counter()
-        self.sources = set()
         self.reversed = self.overrun = False
         self.capturing = None
 
@@ -115,8 +113,6 @@ class SimulatedRuntime(Runtime):
         self.enqueue(lambda: ctypes.memset(pointer, 0, nbytes))
 
     def load(self, name, source, shared_bytes):
-        self.sources.add(source)
-
         @functools.cache
         def library():
             target = self.folder / f"{digest(expanded(source))}.so"
@@ -129,20 +125,40 @@ class SimulatedRuntime(Runtime):
             assert len(arguments) == library().argument_bytes() <= 4096
             assert 0 < grid[0] < 2**31 and 0 < grid[1] <= 65535 and 0 < threads <= 1024
             with self.lock:
-                self.launches[name] += 1
                 self.reversed = not self.reversed
-                finished = self.run_grid(library().entry, arguments, *grid, threads, self.reversed)
+                shape = *grid, threads, shared_bytes
+                finished = self.run_grid(library().entry, arguments, *shape, self.reversed)
             assert finished, f"{name}: threads diverged at a barrier or a shuffle"
 
         return lambda *launch: self.enqueue(lambda: run(*launch))
 
-    def capture(self, work):
-        recorded = self.capturing = []
+    def capture(self, tasks):
+        recorded = []
         try:
-            work()
+            for task in tasks:
+                self.capturing = []
+                task.work()
+                recorded.append(self.capturing)
         finally:
             self.capturing = None
-        return lambda: [launch() for launch in recorded] and None
+        launches = [launch for index in latest_first(tasks) for launch in recorded[index]]
+
+        def replay():
+            for launch in launches:
+                launch()
+
+        return replay
+
+
+def latest_first(tasks):
+    """The order furthest from the tasks' own that their waits allow, to expose a missing one."""
+    sorter = graphlib.TopologicalSorter({index: task.after for index, task in enumerate(tasks)})
+    sorter.prepare()
+    ready = []
+    while sorter.is_active():
+        ready = sorted([*ready, *sorter.get_ready()])
+        sorter.done(ready[-1])
+        yield ready.pop()
 
 
 def plan_matmul(backend, signature):

@@ -3,10 +3,14 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <cstring>
 #include <vector>
 
 struct Dim { unsigned x, y; };
-extern "C" { Dim threadIdx, blockIdx, blockDim, gridDim; }
+extern "C" {
+Dim threadIdx, blockIdx, blockDim, gridDim;
+alignas(16) char shared_memory[100 << 10];
+}
 
 namespace {
 
@@ -101,13 +105,14 @@ extern "C" unsigned long long exchange_in_warp(unsigned long long value, int lan
 
 // False if some threads waited at a barrier or shuffle that others never reached.
 extern "C" bool run_grid(void (*entry)(const void*), const void* args, unsigned columns,
-                         unsigned rows, unsigned threads, bool reversed) {
+                         unsigned rows, unsigned threads, unsigned shared_bytes, bool reversed) {
   kernel = entry, arguments = args, gridDim = {columns, rows}, blockDim = {threads, 1};
   for (unsigned thread = 0; thread < threads; ++thread)
     if (fibers[thread].stack.empty()) create(thread);
   for (unsigned i = 0; i < columns * rows; ++i) {
     const unsigned block = reversed ? columns * rows - 1 - i : i;
     blockIdx = {block % columns, block / columns};
+    std::memset(shared_memory, 0xff, shared_bytes);
     if (!run_block(threads, reversed)) {
       for (Fiber& fiber : fibers) fiber.stack.clear();
       return false;

@@ -14,6 +14,7 @@ struct Dim { unsigned x, y; };
 // Defined in scheduler.cpp, which is loaded first.
 extern "C" {
 extern Dim threadIdx, blockIdx, blockDim, gridDim;
+extern char shared_memory[];
 void __syncthreads();
 unsigned long long exchange_in_warp(unsigned long long value, int lane);
 }
@@ -44,7 +45,47 @@ inline unsigned long long atomicCAS(unsigned long long* address, unsigned long l
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 #define __expf expf
+#define __logf logf
 inline float __fdividef(float x, float y) { return x / y; }
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 #define sinpi(x) decltype(x)(sin(M_PI * (x)))
 #define cospi(x) decltype(x)(cos(M_PI * (x)))
+
+// Stand-ins for tensor_core.cuh. Warps run one at a time, so one static table can serve them all.
+#define fast_exp2 exp2f
+inline void* dynamic_shared() { return shared_memory; }
+inline void wait_for_copies() {}
+inline void copy_async(void* target, const void* source, bool valid) {
+  struct alignas(16) Chunk { char bytes[16]; };
+  *static_cast<Chunk*>(target) = valid ? *static_cast<const Chunk*>(source) : Chunk{};
+}
+
+template <bool TRANSPOSED> void load_tiles(unsigned (&tiles)[4], const void* row) {
+  struct alignas(16) Row { unsigned short at[8]; };
+  static Row rows[32];
+  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  rows[lane] = *static_cast<const Row*>(row);
+  exchange_in_warp(0, 0);
+  for (int i = 0; i < 4; ++i) {
+    const Row* tile = rows + 8 * i;
+    tiles[i] = TRANSPOSED ? tile[2 * t].at[g] | tile[2 * t + 1].at[g] << 16
+                          : tile[g].at[2 * t] | tile[g].at[2 * t + 1] << 16;
+  }
+  exchange_in_warp(0, 0);
+}
+
+template <class Half>
+void multiply_add(float (&sum)[4], const unsigned (&a)[4], unsigned b_top, unsigned b_bottom) {
+  static float left[16][16], right[16][8];
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int e = 0; e < 2; ++e) {
+    const auto value = [e](unsigned pair) { return widen(Half{(unsigned short)(pair >> 16 * e)}); };
+    for (int i = 0; i < 4; ++i) left[g + i % 2 * 8][2 * t + e + i / 2 * 8] = value(a[i]);
+    right[2 * t + e][g] = value(b_top);
+    right[2 * t + e + 8][g] = value(b_bottom);
+  }
+  exchange_in_warp(0, 0);
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 16; ++k) sum[i] += left[g + i / 2 * 8][k] * right[k][2 * t + i % 2];
+  exchange_in_warp(0, 0);
+}

@@ -32,9 +32,9 @@ class CastsIntoReaders(LatePass):
         for node in graph:
             for index in map(node.op.inputs.index, node.op.reads_any_float):
                 place = node.inputs[index]
-                cast = place and graph.producer(place.slot)
+                cast = graph.producer(place.slot) if place else None
                 source = _cast_source(cast)
-                if source is None or graph.is_written(source.slot, after=cast, until=node):
+                if not (cast and source) or graph.is_written(source.slot, after=cast, until=node):
                     continue
                 element = source.layout.dtype
                 if element in dtypes.HALVES and place.layout.dtype is dtypes.float32:

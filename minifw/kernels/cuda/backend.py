@@ -68,7 +68,7 @@ class Kernel:
             *(declaration(*entry) for entry in {"THREADS": threads, **constants}.items()),
             f'#include "{file}.cu"\n',
         ]
-        self.threads = threads
+        self.file, self.threads = file, threads
         self._launch = backend.load(f"minifw_{file}", "\n".join(lines), shared_bytes)
         self._packer: struct.Struct | None = None
 
@@ -81,6 +81,8 @@ class Kernel:
 
 
 class CudaBackend(Backend):
+    arena_slack = 16 << 20
+
     def __init__(self, where: device, runtime: Runtime) -> None:
         from minifw.kernels.cuda.planners import PLANNERS  # they are written against this class
 

@@ -36,7 +36,10 @@ template <class T, class Value, int N> INLINE void store(T* address, const Pack<
   }
 }
 
-INLINE int64 global_thread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
+// Blocks take their work from the end. The product before them has just written that part, which
+// is still in the cache, and the product after them starts where they finish.
+INLINE int64 own_block() { return gridDim.x - 1 - blockIdx.x; }
+INLINE int64 global_thread() { return own_block() * blockDim.x + threadIdx.x; }
 
 // A bad index sets a flag, which the next synchronisation raises as an IndexError.
 struct IndexCheck {

@@ -96,6 +96,8 @@ def _forward(
 ) -> Plan | None:
     q, k, v = layouts[:3]
     (batch, heads, queries, size), keys = q.shape, k.shape[2]
+    if not backend.runtime.has_libraries:
+        return None
     if size > LARGEST_HEAD or v.shape[3] != size or max(batch, heads) > LARGEST_GRID_AXIS:
         return None
     if min(queries, keys) < 2 or (causal and queries != keys) or p == 1:

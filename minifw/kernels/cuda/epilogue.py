@@ -20,7 +20,7 @@ from minifw.kernels.cuda.shaping import (
     vector_width,
 )
 
-BLOCKS_PER_MULTIPROCESSOR = 8
+BLOCKS_PER_MULTIPROCESSOR = 24  # several waves, so that the last, partial one matters little
 
 
 def _vector(signature: Signature, x: Layout, width: int) -> int:

@@ -20,7 +20,7 @@ from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT, Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cache import cached
-from minifw.kernels.cuda.backend import CudaBackend
+from minifw.kernels.cuda.backend import CudaBackend, Task
 
 SUGGESTIONS = 8
 WORKSPACE_BYTES = 32 << 20  # what the cuBLAS manual recommends for Hopper
@@ -138,7 +138,7 @@ class Product:
                     self.launch(arguments)
 
             # In a graph, or the host's time per launch would hide the GPU's.
-            replay = self.runtime.capture(launches)
+            replay = self.runtime.capture([Task(launches)])
             replay()
             return float(min(self.runtime.milliseconds(replay) for _ in range(TIMED_ROUNDS)))
 

@@ -33,8 +33,9 @@ KERNEL(THREADS, BLOCKS_PER_MULTIPROCESSOR) {
   // The loop is the same for the whole block, since its body has barriers.
   const int64 step = gridDim.x * ROWS_PER_BLOCK;
   for (int64 top = blockIdx.x * ROWS_PER_BLOCK; top < args.rows; top += step) {
-    const bool active = top + row_in_block() < args.rows;
-    const int64 start = (top + row_in_block()) * WIDTH;
+    const int64 row = args.rows - 1 - top - row_in_block();  // from the end: see `own_block`
+    const int64 start = row * WIDTH;
+    const bool active = row >= 0;
     Values n[PACKS] = {}, g[PACKS] = {}, total[PACKS];
     EACH(pack, PACKS) if (active && in_row(pack)) {
       n[pack] = load<Value, VECTOR>(args.h + start + column_of(pack));

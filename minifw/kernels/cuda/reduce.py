@@ -16,6 +16,7 @@ from minifw.kernels.cuda.shaping import (
     merged,
     next_power_of_two,
     strides_fields,
+    vector_width,
 )
 
 REDUCE_THREADS = 512
@@ -31,15 +32,24 @@ def _plan(
     dims: Sequence[int],
     accumulator: dtypes.dtype,
     out: dtypes.dtype,
-    function: Mapping[str, str],
+    function: Mapping[str, Any],
+    *,
+    aligned: bool = False,
     may_split: bool = True,
 ) -> Plan:
     kept = x.permuted([dim for dim in range(x.ndim) if dim not in dims])
     folded = x.permuted([dim for dim in x.order if dim in dims])
     kept_sizes, kept_steps = merged(kept.shape, [kept.strides])
     folded_sizes, folded_steps = merged(folded.shape, [folded.strides])
-    outputs, length = kept.numel, folded.numel
-    lanes_adjoin = outputs == 1 or folded_steps[0][-1] < kept_steps[0][-1]
+    lanes_adjoin = kept.numel == 1 or folded_steps[0][-1] < kept_steps[0][-1]
+    vector = vector_width(
+        aligned and kept_steps[0][-1] == 1,
+        max(x.dtype.itemsize, accumulator.itemsize),
+        [kept_sizes[-1], *kept_steps[0][:-1], *folded_steps[0]],
+    )
+    kept_sizes[-1] //= vector
+    kept_steps[0][-1] *= vector
+    outputs, length = kept.numel // vector, folded.numel
 
     # Give an output as many threads as fill the GPU, or as it has work for.
     spare = ceil_div(backend.runtime.multiprocessors * 2048, outputs)
@@ -56,6 +66,7 @@ def _plan(
         T=accumulator,
         Out=out if splits == 1 else accumulator,
         Index=index_type(x, kept),
+        VECTOR=vector,
         KEPT_RANK=len(kept_sizes),
         FOLDED_RANK=len(folded_sizes),
         **function,
@@ -69,7 +80,7 @@ def _plan(
     if splits == 1:
         return Plan(lambda arguments: kernel(grid, arguments[0], arguments[1], *fields))
 
-    partials = Layout.dense(accumulator, (splits, outputs))
+    partials = Layout.dense(accumulator, (splits, kept.numel))
     finish = _plan(backend, partials, [0], accumulator, out, function, may_split=False)
 
     def launch(arguments: Sequence[Any]) -> None:
@@ -84,7 +95,9 @@ def plan_reduce(backend: CudaBackend, signature: Signature) -> Plan:
     (x,), (out,), settings = signature.inputs, signature.outputs, signature.settings
     function = {"COMBINE": settings["expression"], "IDENTITY": settings["identity"]}
     accumulator = dtypes.widened(settings["dtype"])
-    return _plan(backend, x, settings["dims"], accumulator, out.dtype, function)
+    return _plan(
+        backend, x, settings["dims"], accumulator, out.dtype, function, aligned=signature.aligned
+    )
 
 
 class ColumnSums:
@@ -99,7 +112,9 @@ class ColumnSums:
         for out in outputs:
             self._starts.append(self.workspace)
             partials = out and Layout.dense(value, (parts, out.numel))
-            self._plans.append(out and _plan(backend, partials, [0], value, out.dtype, SUM, False))
+            self._plans.append(
+                out and _plan(backend, partials, [0], value, out.dtype, SUM, may_split=False)
+            )
             self.workspace += ceil_div(partials.nbytes, 16) * 16 if out else 0
         self.kernels = sum(out is not None for out in outputs)
 

@@ -5,7 +5,7 @@ constexpr int ROWS_PER_BLOCK = THREADS / ROW_THREADS;
 
 INLINE int row_lane() { return threadIdx.x % ROW_THREADS; }
 INLINE int row_in_block() { return threadIdx.x / ROW_THREADS; }
-INLINE int64 own_row() { return int64(blockIdx.x) * ROWS_PER_BLOCK + row_in_block(); }
+INLINE int64 own_row() { return own_block() * ROWS_PER_BLOCK + row_in_block(); }
 
 // Combine a value across the row's threads, in a fixed order. Every thread of the block must call.
 template <class T, class Combine> INLINE T across_row(T value, Combine combine) {

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -13,7 +14,7 @@ import cupy
 from cuda.bindings import driver
 
 from minifw.core.dtypes import Array
-from minifw.kernels.cuda.backend import Launcher, Runtime
+from minifw.kernels.cuda.backend import Launcher, Runtime, Task
 from minifw.kernels.cuda.nvrtc import compile_cubin
 from minifw.kernels.cuda.probe import Gpu
 
@@ -37,6 +38,50 @@ class _PerThread(threading.local):
 
 
 _thread = _PerThread()
+
+
+class _Branches:
+    """A capture over several streams, whose events become the edges of the graph."""
+
+    def __init__(self) -> None:
+        self._origin = self._new_stream()
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        checked(driver.cuStreamBeginCapture(self._origin, mode))
+        self._start = self._mark(self._origin)
+        self._done: list[Any] = []  # an event per task
+        self._tips: dict[int, Any] = {}  # each stream, by the last task on it
+
+    @staticmethod
+    def _new_stream() -> Any:
+        return checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    @staticmethod
+    def _mark(stream: Any) -> Any:
+        event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        checked(driver.cuEventRecord(event, stream))
+        return event
+
+    @contextlib.contextmanager
+    def after(self, earlier: Sequence[int]) -> Iterator[int]:
+        """A stream for the next task, which waits for the `earlier` ones and for nothing else."""
+        tip = next((task for task in earlier if task in self._tips), None)
+        stream = self._new_stream() if tip is None else self._tips.pop(tip)
+        self._tips[len(self._done)] = stream
+        for event in [self._done[task] for task in earlier] or [self._start]:
+            checked(driver.cuStreamWaitEvent(stream, event, 0))
+        yield int(stream)
+        self._done.append(self._mark(stream))
+
+    def end(self) -> Any:
+        """The driver's status and the graph. Raising here could hide a task's own error."""
+        for task in self._tips.keys() - {len(self._done)}:
+            driver.cuStreamWaitEvent(self._origin, self._done[task], 0)
+        ending = driver.cuStreamEndCapture(self._origin)
+        for stream in (self._origin, *self._tips.values()):
+            driver.cuStreamDestroy(stream)
+        for event in (self._start, *self._done):
+            driver.cuEventDestroy(event)
+        return ending
 
 
 class DriverRuntime(Runtime):
@@ -67,8 +112,8 @@ class DriverRuntime(Runtime):
         except cupy.cuda.memory.OutOfMemoryError:
             raise MemoryError(
                 f"CUDA out of memory: asked for {nbytes / 2**20:,.0f} MiB while minifw holds "
-                f"{self.used_bytes() / 2**20:,.0f} MiB of the card's {self._capacity / 2**20:,.0f}. "
-                "Try a smaller batch."
+                f"{self.used_bytes() / 2**20:,.0f} MiB of the card's "
+                f"{self._capacity / 2**20:,.0f}. Try a smaller batch."
             ) from None
         self.peak_bytes = max(self.peak_bytes, self._pool.used_bytes())
         return memory, memory.ptr
@@ -117,20 +162,18 @@ class DriverRuntime(Runtime):
         self._unloaded.append(loaded)
         return launch
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, tasks: Sequence[Task]) -> Callable[[], None]:
         while self._unloaded:
             self._unloaded.pop()()
         ordinary = self.stream
-        stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        checked(driver.cuStreamBeginCapture(stream, mode))
-        _thread.stream = int(stream)
+        branches = _Branches()
         try:
-            work()
+            for task in tasks:
+                with branches.after(task.after) as _thread.stream:
+                    task.work()
         finally:
             _thread.stream = ordinary
-            ending = driver.cuStreamEndCapture(stream)
-            driver.cuStreamDestroy(stream)
+            ending = branches.end()
         graph = checked(ending)
         executable = checked(driver.cuGraphInstantiate(graph, 0))
         driver.cuGraphDestroy(graph)

@@ -1,0 +1,108 @@
+"""NVRTC compiles every kernel for real cards. That needs no GPU."""
+
+import importlib
+import pkgutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import minifw
+from minifw.core import backend as backends
+from minifw.core.backend import Plan
+from minifw.kernels import cuda
+from minifw.kernels.cuda.backend import CudaBackend, Kernel, Runtime
+from minifw.nn import functional as F
+from minifw.ops.activations import ACTIVATIONS
+from minifw.ops.elementwise import COPY, Elementwise
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC has wheels for Linux only")
+DEVICE = minifw.device("cuda", 99)
+
+
+class CollectingRuntime(Runtime):
+    """Keeps the sources that the launchers ask for, and runs nothing."""
+
+    name, multiprocessors = "collector", 132
+
+    def __init__(self, capability):
+        self.capability, self.sources = capability, {}
+
+    def load(self, name, source, shared_bytes):
+        self.sources[source] = name.removeprefix("minifw_")
+        return self.ignore
+
+    def allocate(self, nbytes):
+        return object(), 4096
+
+    def ignore(self, *arguments):
+        pass
+
+    upload = download = copy = zero = capture = ignore
+
+
+@pytest.fixture
+def compiled_files(monkeypatch):
+    def run(capability, work):
+        from minifw.kernels.cuda.nvrtc import compile_cubin
+
+        backend = CudaBackend(DEVICE, CollectingRuntime(capability))
+        backend.planners = {**backend.planners, "matmul": lambda *_: Plan(backend.runtime.ignore)}
+        monkeypatch.setitem(backends._backends, DEVICE, backend)
+        backends.backend_for.cache_clear()
+        work(backend)
+        for source in backend.runtime.sources:
+            assert compile_cubin(source, capability).startswith(b"\x7fELF")
+        return set(backend.runtime.sources.values())
+
+    yield run
+    backends.backend_for.cache_clear()
+
+
+def use_every_kernel(backend, dtype):
+    table = minifw.randn(16, 64, dtype=dtype, device=DEVICE, requires_grad=True)
+    vector = minifw.ones(64, dtype=dtype, device=DEVICE, requires_grad=True)
+    ids = minifw.arange(16, device=DEVICE)
+    x = F.bias_act_dropout(F.embedding(ids, table), vector, p=0.1)
+    x = F.bias_dropout_add_layer_norm(x, table, vector, vector, vector, p=0.1)
+    if backend.runtime.capability >= (8, 0) and dtype is not minifw.float64:
+        heads = x.view(1, 1, 16, 64)
+        x = F.scaled_dot_product_attention(heads, heads, heads, None, 0.1, True).view(16, 64)
+    F.cross_entropy(x.softmax(-1).index_select(0, ids), ids, reduction="sum").backward()
+    minifw.nn.utils.clip_grad_norm_([table, vector], 1.0)
+    minifw.optim.AdamW([table, vector]).step()
+    Kernel(backend, "cudnn_seed", 1)  # only cuDNN asks for this one
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [((8, 0), minifw.float16), ((9, 0), minifw.bfloat16)], ids=str
+)
+def test_every_kernel_compiles(compiled_files, capability, dtype):
+    files = compiled_files(capability, lambda backend: use_every_kernel(backend, dtype))
+    assert files == {path.stem for path in Path(cuda.__file__).parent.glob("*.cu")}
+
+
+def test_float64_compiles_for_a_card_before_ampere(compiled_files):
+    files = compiled_files((7, 5), lambda backend: use_every_kernel(backend, minifw.float64))
+    assert {"norm_backward", "adam_step"} <= files
+
+
+def elementwise_ops():
+    found = {op for pair in ACTIVATIONS.values() for op in pair}
+    for module in pkgutil.iter_modules(minifw.ops.__path__, "minifw.ops."):
+        values = vars(importlib.import_module(module.name)).values()
+        found.update(value for value in values if isinstance(value, Elementwise))
+    return found - {COPY}
+
+
+def test_every_scalar_function_compiles(compiled_files):
+    def use_all(backend):
+        for op in elementwise_ops():
+            element = minifw.int32 if op.name.startswith("bitwise") else minifw.float32
+            types = [
+                minifw.bool if name in ("condition", "mask") else element for name in op.inputs
+            ]
+            op(*(minifw.empty(1, dtype=each, device=DEVICE) for each in types))
+        assert len(backend.runtime.sources) > 40
+
+    assert compiled_files((8, 0), use_all) == {"map"}
