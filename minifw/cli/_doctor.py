@@ -8,13 +8,13 @@ import os
 import platform
 import re
 import shlex
-import shutil
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import minifw
 from minifw.kernels.cache import cache_directory
+from minifw.kernels.cpu import native
 from minifw.kernels.cuda.probe import probe
 
 LIBRARIES = re.compile(
@@ -66,12 +66,14 @@ def _devices() -> Iterator[Finding]:
 
 
 def _c_compiler() -> Finding:
-    for name in (*os.environ.get("CC", "").split()[:1], "cc", "gcc", "clang"):
-        if path := shutil.which(name):
-            return Finding("C compiler", path)
-    on_mac = sys.platform == "darwin"
-    remedy = "xcode-select --install" if on_mac else "sudo apt install build-essential"
-    return Finding("C compiler", "not found; training works without one", remedy)
+    try:
+        native.pool()
+    except (native.BuildError, OSError) as error:
+        on_mac = sys.platform == "darwin"
+        remedy = "xcode-select --install" if on_mac else "sudo apt install build-essential"
+        return Finding("C compiler", f"not in use, so NumPy runs, more slowly: {error}", remedy)
+    command, threads = shlex.join(native.compiler()[0]), native.thread_count()
+    return Finding("C compiler", f"{command}, for CPU kernels on {threads} thread(s)")
 
 
 def _cache() -> Finding:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from minifw.core.device import DeviceLike, device
 from minifw.core.dtypes import Array
+from minifw.core.layout import Layout
 
 ALIGNMENT = 16  # bytes: the widest load that a kernel makes
 
@@ -72,6 +73,10 @@ class Backend(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all launches, and raise any error that a kernel flagged."""
+
+    def can_fuse(self, tensors: Sequence[Layout]) -> bool:
+        """Whether the `map` kernel takes any formula over these inputs and outputs."""
+        return True
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """A function that repeats `launches`."""

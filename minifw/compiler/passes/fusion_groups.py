@@ -58,6 +58,9 @@ class FusionGroups(LatePass):
         operands = sum(len(x.inputs) + len(x.outputs) for x in (earlier, node))
         if len(first.steps) + len(second.steps) > MOST_STEPS or operands > MOST_OPERANDS:
             return False
+        tensors = [place.layout for x in (earlier, node) for place in x.reads + x.writes]
+        if not node.writes[0].slot.backend.can_fuse(tensors):  # a group has no other way to run
+            return False
         for made in earlier.writes:
             readers = graph.readers[made.slot]
             if graph.producer(made.slot) is not earlier:

@@ -1,24 +1,47 @@
-"""The CPU back end: memory from NumPy, and every op by its reference or definition."""
+"""The CPU back end: native kernels for large tensors, and NumPy for whatever they decline."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from minifw.core.backend import Backend
 from minifw.core.device import device
 from minifw.core.dtypes import Array
+from minifw.core.layout import Layout
+from minifw.kernels.cpu import accepting, elementwise, memory, multi_tensor, products, rows
+
+PLANNERS = {
+    "map": elementwise.plan_map,
+    "matmul": products.plan_matmul,
+    "attention": products.plan_attention,
+    "attention_backward": products.plan_attention_backward,
+    "epilogue": rows.plan_epilogue,
+    "epilogue_backward": rows.plan_epilogue_backward,
+    "norm": rows.plan_norm,
+    "add_norm": rows.plan_add_norm,
+    "norm_backward": rows.plan_norm_backward,
+    "cross_entropy": rows.plan_cross_entropy,
+    "cross_entropy_backward": rows.plan_cross_entropy_backward,
+    "embedding": rows.plan_embedding,
+    "embedding_backward": rows.plan_embedding_backward,
+    "sum_of_squares": multi_tensor.plan_sum_of_squares,
+    "scale_all": multi_tensor.plan_scale_all,
+    "adam_step": multi_tensor.plan_adam_step,
+}
 
 
 class CpuBackend(Backend):
     device = device("cpu")
     runs_references = True
+    planners = PLANNERS
+
+    def can_fuse(self, tensors: Sequence[Layout]) -> bool:
+        return accepting.takes_map(tensors)
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
-        memory = np.empty(max(nbytes, 1), np.uint8)
-        return memory, ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        return memory.allocate(nbytes)
 
     def upload(self, pointer: int, array: Array) -> None:
         ctypes.memmove(pointer, array.ctypes.data, array.nbytes)

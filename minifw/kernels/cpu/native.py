@@ -1,0 +1,165 @@
+"""Building kernels with the system's C++ compiler, and loading them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import shlex
+import shutil
+import struct
+import subprocess
+import tempfile
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+from minifw.kernels.cache import cached
+from minifw.kernels.shaping import ceil_div
+from minifw.kernels.source import declaration
+
+SOURCES = Path(__file__).parent
+HEADERS = [SOURCES.parent / "cuda" / f"{name}.cuh" for name in ("elements", "philox", "scalar")]
+# Never -ffast-math: it breaks NaN, and loading such a library flushes NumPy's denormals too.
+OPTIONS = shlex.split(
+    "-std=c++17 -O2 -ftree-vectorize -shared -fPIC -pthread -pipe -w -fvisibility=hidden "
+    "-fno-exceptions -fwrapv -fno-math-errno -fno-trapping-math"
+)
+MOST_THREADS = 64
+CPU_QUOTAS = (  # a container's quota and period, under cgroups 2 and 1
+    ["/sys/fs/cgroup/cpu.max"],
+    ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
+)
+
+
+class BuildError(RuntimeError):
+    pass
+
+
+@functools.cache
+def thread_count() -> int:
+    """The processors that this process may use, or fewer if OMP_NUM_THREADS says so."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    limits = [MOST_THREADS, len(affinity(0)) if affinity else os.cpu_count() or 1]
+    with contextlib.suppress(ValueError):
+        limits.append(int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0]))
+    for files in CPU_QUOTAS:
+        with contextlib.suppress(OSError, ValueError):  # ValueError: the quota is "max"
+            words = [word for file in files for word in Path(file).read_text().split()]
+            limits.append(ceil_div(*map(int, words)))
+    return min(limit for limit in limits if limit > 0)
+
+
+def _run(command: list[str], source: str = "") -> str:
+    result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise BuildError(f"{command[0]} failed: {result.stderr.strip()[:2000]}")
+    return result.stdout
+
+
+@functools.cache
+def compiler() -> tuple[list[str], str]:
+    """The command, and its predefined macros: they name its version and this processor's type."""
+    found = next(filter(None, map(shutil.which, ("c++", "g++", "clang++"))), None)
+    command = shlex.split(os.environ.get("CXX", "")) or ([found] if found else [])
+    if not command:
+        raise BuildError("no C++ compiler was found")
+    list_macros = ["-dM", "-E", "-xc++", "-"]
+    for option in "-march=native", "-mcpu=native":
+        with contextlib.suppress(BuildError):
+            return [*command, option], _run([*command, option, *list_macros])
+    return command, _run([*command, *list_macros])
+
+
+@functools.cache
+def _all_sources() -> list[str]:
+    files = [*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp"), *HEADERS]
+    return [file.read_text() for file in sorted(files)]
+
+
+def _source(file: str, **constants: Any) -> str:
+    lines = [declaration(*entry) for entry in constants.items()]
+    return "\n".join(['#include "host.h"', *lines, f'#include "{file}.cpp"\n'])
+
+
+@functools.cache
+def _library(source: str, fuses: bool = False) -> ctypes.CDLL:
+    command, macros = compiler()
+    command = [*command, *OPTIONS, f"-ffp-contract={'fast' if fuses else 'off'}"]
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "kernel.so")
+
+        def build() -> bytes:
+            includes = [f"-I{SOURCES}", f"-I{HEADERS[0].parent}"]
+            _run([*command, *includes, "-o", str(file), "-xc++", "-"], source)
+            return file.read_bytes()
+
+        key = repr((source, _all_sources(), command, sorted(macros.splitlines())))
+        file.write_bytes(cached("cpu", key, build))
+        return ctypes.CDLL(str(file))
+
+
+@functools.cache
+def pool() -> ctypes.CDLL:
+    """The threads. Building them also shows whether the compiler works."""
+    return _library(_source("pool", THREADS=thread_count()))
+
+
+@functools.cache
+def is_available() -> bool:
+    try:
+        pool()
+    except (BuildError, OSError) as error:
+        warnings.warn(
+            "minifw cannot build its CPU kernels, so NumPy runs instead, several times slower. "
+            f"Run `minifw doctor` for help. The cause: {error}",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
+@functools.cache
+def _build_slots(process: int) -> threading.Semaphore:
+    """By process: a forked child would wait for ever for slots that its parent's threads held."""
+    return threading.Semaphore(thread_count())
+
+
+@functools.cache
+def _start_building(source: str, fuses: bool) -> threading.Thread:
+    def build() -> None:
+        with _build_slots(os.getpid()), contextlib.suppress(BuildError, OSError):
+            _library(source, fuses)  # if it fails, the first launch tries again and raises
+
+    thread = threading.Thread(target=build, name="minifw-build")
+    thread.start()
+    return thread
+
+
+class Kernel:
+    """An entry point of a .cpp file. Building starts now, and the first launch waits for it.
+
+    `fuses` lets the compiler round a product and a sum as one.
+    """
+
+    def __init__(self, file: str, name: str, *, fuses: bool = False, **constants: Any) -> None:
+        self.name, self._recipe = name, (_source(file, **constants), fuses)
+        self._builder = _start_building(*self._recipe)
+        self._packer = struct.Struct("")
+        self._entry: Any = None
+
+    def _load(self) -> Any:
+        self._builder.join()
+        library = _library(*self._recipe)
+        run = ctypes.cast(pool().run, ctypes.c_void_p)
+        ctypes.c_void_p.in_dll(library, "pool").value = run.value
+        return ctypes.CFUNCTYPE(None, ctypes.c_char_p)((self.name, library))
+
+    def __call__(self, *fields: float) -> None:
+        """Run with the fields of its argument: floats as float64, the rest as int64."""
+        if self._entry is None:
+            self._packer = struct.Struct("".join("d" if type(x) is float else "q" for x in fields))
+            self._entry = self._load()
+        self._entry(self._packer.pack(*fields))

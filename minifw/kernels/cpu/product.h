@@ -1,0 +1,84 @@
+// A matrix product on one thread, for matmul and attention.
+//
+// A block of b is packed into panels as wide as a tile, and stays in the L2 cache. A tile of the
+// result then lives in registers while a strip of a meets a panel. Each element is summed in the
+// order of the inner index, so how the result is divided among threads changes no bit.
+#pragma once
+#include "vectors.h"
+
+constexpr int TILE_ROWS = LANES * sizeof(Value) == 64 ? 12 : 6, TILE_COLUMNS = 2 * LANES;
+constexpr int BLOCK_DEPTH = 256, BLOCK_COLUMNS = 128, BLOCK_ROWS = 48;
+
+struct Matrix {
+  Value* data;
+  int64 row_step, column_step;
+
+  INLINE Value& at(int64 row, int64 column) const { return data[row * row_step + column * column_step]; }
+  INLINE Matrix from(int64 row, int64 column = 0) const { return {&at(row, column), row_step, column_step}; }
+  INLINE Matrix transposed() const { return {data, column_step, row_step}; }
+};
+
+// Copy (depth, width) of `source` to panels of (depth, WIDTH). The last is padded with zeros.
+template <int WIDTH> static void pack(Value* panels, Matrix source, int64 depth, int64 width) {
+  int64 left = 0;
+  if (source.column_step == 1) {
+    left = width - width % WIDTH;
+    for (int64 k = 0; k < depth; ++k)
+      for (int64 j = 0; j < left; j += WIDTH)
+        __builtin_memcpy(panels + j * depth + k * WIDTH, &source.at(k, j), WIDTH * sizeof(Value));
+  }
+  for (; left < width; left += WIDTH) {
+    Value* panel = panels + left * depth;
+    const Matrix part = source.from(0, left);
+    if (left + WIDTH <= width && source.row_step == 1)
+      ACROSS(k, depth) EACH(j, WIDTH) panel[k * WIDTH + j] = part.data[j * part.column_step + k];
+    else
+      for (int64 k = 0; k < depth; ++k) EACH(j, WIDTH) panel[k * WIDTH + j] = left + j < width ? part.at(k, j) : 0;
+  }
+}
+
+INLINE void multiply_tile(Matrix out, Matrix strip, const Value* panel, int64 depth, bool adds) {
+  Vector sums[TILE_ROWS][2] = {};
+  _Pragma("GCC unroll 4")
+  for (int64 k = 0; k < depth; ++k) {
+    const Vector* b = reinterpret_cast<const Vector*>(panel + k * TILE_COLUMNS);
+    EACH(i, TILE_ROWS) EACH(j, 2) sums[i][j] += strip.at(i, k) * b[j];
+  }
+  EACH(i, TILE_ROWS) {
+    Vector* target = reinterpret_cast<Vector*>(&out.at(i, 0));
+    EACH(j, 2) target[j] = adds ? target[j] + sums[i][j] : sums[i][j];
+  }
+}
+
+// out = a @ b, or out += a @ b. The rows of `out` are contiguous, and `depth` is not zero.
+__attribute__((noinline)) static void multiply(Matrix out, Matrix a, Matrix b, int64 rows, int64 columns, int64 depth, bool adds) {
+  alignas(64) static thread_local Value memory[BLOCK_DEPTH * (BLOCK_COLUMNS + BLOCK_ROWS)];
+  alignas(64) Value spare[TILE_ROWS * TILE_COLUMNS];
+  Value *const panels = memory, *const strips = memory + BLOCK_DEPTH * BLOCK_COLUMNS;
+  for (int64 left = 0; left < columns; left += BLOCK_COLUMNS) {
+    for (int64 k = 0; k < depth; k += BLOCK_DEPTH) {
+      const int64 width = least(BLOCK_COLUMNS, columns - left), deep = least(BLOCK_DEPTH, depth - k);
+      pack<TILE_COLUMNS>(panels, b.from(k, left), deep, width);
+      for (int64 top = 0; top < rows; top += TILE_ROWS) {
+        // Whole strips of contiguous rows are read in place. Others are packed, several at a time.
+        const int64 high = least(TILE_ROWS, rows - top), place = a.column_step == 1 ? 0 : top % BLOCK_ROWS;
+        Matrix strip = a.from(top, k);
+        if (high < TILE_ROWS || a.column_step != 1) {
+          if (place == 0) pack<TILE_ROWS>(strips, strip.transposed(), deep, least(BLOCK_ROWS, rows - top));
+          strip = {strips + place * deep, 1, TILE_ROWS};
+        }
+        for (int64 j = 0; j < width; j += TILE_COLUMNS) {
+          const int64 wide = least(TILE_COLUMNS, width - j);
+          const bool whole = high == TILE_ROWS && wide == TILE_COLUMNS, keeps = adds || k > 0;
+          const Matrix tile = out.from(top, left + j);
+          multiply_tile(whole ? tile : Matrix{spare, TILE_COLUMNS, 1}, strip, panels + j * deep, deep, whole && keeps);
+          if (whole) continue;
+          for (int64 i = 0; i < high; ++i) {
+            Value* target = &tile.at(i, 0);
+            ACROSS(c, wide) target[c] = (keeps ? target[c] : 0) + spare[i * TILE_COLUMNS + c];
+          }
+        }
+      }
+    }
+  }
+}
