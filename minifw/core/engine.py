@@ -95,8 +95,8 @@ def run_backward(
     edges = [edge for edge, _ in roots]
     waiting, useful = _survey(edges, targets, stop)
     if state.tracer is not None:
-        watched = useful if retain_graph else {record for record, _ in targets or ()}
-        state.tracer.before_backward(useful, watched)
+        watched = {record for record, _ in targets or ()}
+        state.tracer.before_backward(useful, watched | useful if retain_graph else watched)
         waiting, useful = _survey(edges, targets, stop)  # the tape may have been rewritten
     pending: dict[Record, list[Tensor | None]] = {}
     found: dict[Edge, Tensor] = {}
