@@ -16,20 +16,20 @@ class CompiledModule(Module):
     """A Module whose calls are compiled. Everything else is the original's, `_orig_mod`."""
 
     _orig_mod: Module
-    _compiled: CompiledFunction
+    _compiled: Any  # a CompiledFunction, which a type checker would take for a method here
 
     def __init__(self, module: Module, fullgraph: bool) -> None:
-        vars(self).update(_orig_mod=module, _compiled=CompiledFunction(module, fullgraph=fullgraph))
+        vars(self).update(_orig_mod=module, _compiled=CompiledFunction(module, fullgraph))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
 
     @property
     def fusion_stats(self) -> dict[str, int]:
-        return self._compiled.fusion_stats
+        return dict(self._compiled.fusion_stats)
 
     def explain(self) -> str:
-        return self._compiled.explain()
+        return str(self._compiled.explain())
 
     def train(self, mode: bool = True) -> CompiledModule:
         self._orig_mod.train(mode)

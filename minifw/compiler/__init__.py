@@ -1,6 +1,7 @@
 """Trace a step once, rewrite it into fused kernels, plan its memory, and replay it.
 
-`function` keeps the recordings of one function. `tracing` makes one: `tracer` builds the `graph`,
-`guards` note what it assumed, `passes` rewrite it and `program` turns it into launches.
-`recording` replays it, and `backward` does so for the gradients of its results.
+`function` keeps the recordings of one function. To make one, `tracing` runs the step while `tracer`
+builds its `graph` and `reach` finds the Python state that needs `guards`. `obstacles` judges the
+trace. `recorder` has `passes` rewrite it and `program` turn it into launches. `recording` replays
+it, and `backward` does so for the gradients of its results.
 """

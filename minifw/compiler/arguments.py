@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,8 +44,7 @@ class Arguments:
                 described.append(identity_of(leaf))
                 if not isinstance(leaf, ATOMS):
                     self.objects.append(leaf)
-        modes = state.grad_enabled, *state.autocast.items()
-        self.key = self.structure, modes, *described
+        self.key = self.structure, current_modes(), *described
 
     def difference(self, key: tuple[Any, ...]) -> str:
         """How these arguments differ from those that had `key`."""
@@ -54,10 +54,20 @@ class Arguments:
             return "grad mode or autocast changed"
         index = next(i for i, old in enumerate(key[2:]) if old != self.key[2 + i])
         leaf = self.leaves[index]
+        if isinstance(leaf, Tensor) and not any(leaf is tensor for tensor in self.tensors):
+            why = "is a Parameter, has hooks or attributes, is misaligned or shares memory"
+            return f"argument {index} is a new tensor that cannot be copied in: it {why}"
         if isinstance(leaf, Tensor):
             facts = f"shape {tuple(leaf.shape)}, strides {leaf.stride()}, {leaf.dtype}"
             return f"argument {index} is another kind of tensor ({facts})"
-        return f"argument {index} changed to {leaf!r:.60}; pass a changing number as a tensor"
+        if isinstance(leaf, ATOMS):
+            return f"argument {index} changed to {leaf!r:.60}; pass a changing number as a tensor"
+        return f"argument {index} is another {type(leaf).__name__}; pass a tuple, dict or dataclass"
+
+    def storages_with_shared_history(self) -> list[Storage]:
+        """Those where a write through one argument could change the history of another."""
+        counts = Counter(tensor._storage for tensor in self.tensors)
+        return [x._storage for x in self.tensors if counts[x._storage] > 1 and not x.is_leaf]
 
     def were_restructured(self) -> bool:
         leaves: list[Any] = []
@@ -65,12 +75,19 @@ class Arguments:
         return structure != self.structure or [*map(id, leaves)] != [*map(id, self.leaves)]
 
 
+def current_modes() -> tuple[Any, ...]:
+    return state.grad_enabled, *state.autocast.items()
+
+
+def has_attributes(tensor: Tensor) -> bool:
+    """Whether the user has set any on it."""
+    return any(not name.startswith("_") for name in vars(tensor))
+
+
 def _can_be_copied(tensor: Tensor, pinned: Container[Storage]) -> bool:
-    if (
-        type(tensor) is not Tensor
-        or tensor._storage in pinned
-        or (tensor._leaf and tensor._leaf.hooks)
-    ):
+    if type(tensor) is not Tensor or tensor._storage in pinned or has_attributes(tensor):
+        return False
+    if tensor._leaf is not None and tensor._leaf.hooks:
         return False
     # Attention chooses its path by alignment, which a copy would change.
     return tensor._layout.dtype not in dtypes.HALVES or tensor._pointer % ALIGNMENT == 0
@@ -87,9 +104,15 @@ class Disguise:
         self._real = real = tensor._storage
         self._edge, self._base = tensor._current_edge(), tensor._base
         self._place = tensor._layout, tensor._offset
-        storage = Storage(real.backend, real.nbytes, real.owner, real.pointer)
-        span = tensor._layout.nbytes, real.writes, storage, tensor._pointer - real.pointer
-        self.slot = Slot(Origin.ARGUMENT, real.backend, *span)
+        self._storage = storage = Storage(real.backend, real.nbytes, real.owner, real.pointer)
+        self.slot = Slot(
+            origin=Origin.ARGUMENT,
+            backend=real.backend,
+            nbytes=tensor._layout.nbytes,
+            writes=real.writes,
+            storage=storage,
+            first_byte=tensor._pointer - real.pointer,
+        )
         tracer.adopt(storage, self.slot)
         self.edge = self._edge
         if not tensor.is_leaf:
@@ -97,30 +120,38 @@ class Disguise:
             record.sequence = -record.sequence  # older than the trace, as what lies behind it is
             pass_through(record, self._edge, tensor._layout)
             self.edge = (record, 0)
-        self.was_changed = False
+        self.was_changed = self._owes_history = False
 
     @contextlib.contextmanager
     def worn(self) -> Iterator[None]:
-        tensor, storage = self.tensor, self.slot.storage
-        assert storage is not None
+        tensor, storage = self.tensor, self._storage
         tensor._storage, tensor._edge, tensor._base = storage, self.edge, None
         try:
             yield
         finally:
             moved = (tensor._storage, tensor._layout, tensor._offset) != (storage, *self._place)
-            self.was_changed = moved or tensor._edge is not self.edge
-            if tensor._edge is self.edge:
+            is_rewritten = tensor._edge is not self.edge
+            is_marked = has_attributes(tensor) or bool(self.edge and self.edge[0].hooks)
+            self.was_changed = moved or is_rewritten or is_marked
+            self._owes_history = is_rewritten and self._base is not None
+            if not is_rewritten:
                 tensor._edge = self._edge
             if tensor._storage is storage:
                 tensor._storage = self._real
-            if not self.was_changed:
+            if not (moved or is_rewritten):
                 tensor._base = self._base
 
     def pass_on_history(self) -> None:
         """After an eager run: tell the argument's base of a differentiable write to it."""
         tensor, written = self.tensor, self.tensor._alias(self.tensor._edge)
-        if self.was_changed and self._base is not None and not tensor.is_leaf:
+        if self._owes_history and not tensor.is_leaf:
             tensor._edge, tensor._base, version = self._edge, self._base, self._real.writes[0]
             with Mode(grad_enabled=True):
                 tensor.copy_(written)
             self._real.writes[0] = version
+
+    def let_go(self) -> None:
+        """A recording holds the slot and the record, which must not keep the argument alive."""
+        self._storage.owner = None
+        if self.edge is not self._edge and self.edge is not None:
+            self.edge[0].edges = [None]

@@ -44,6 +44,12 @@ def is_spent(edge: Edge, first_sequence: int) -> bool:
     )
 
 
+def python_state_of(records: Sequence[Record]) -> dict[str, Any]:
+    """All that the backward of the custom Functions among `records` starts from."""
+    names = "function", "ctx"
+    return {name: tuple(getattr(record, name, None) for record in records) for name in names}
+
+
 class SpentHistory(Record):
     __slots__ = ()
 
@@ -68,6 +74,12 @@ class CompiledBackward(Record):
                 "create_graph=True cannot reach into a compiled function from outside. "
                 "Take the gradient inside the function, or leave it uncompiled."
             )
+        if any(output in self.history.inner_outputs for output, _ in self.hooks):
+            raise RuntimeError(
+                "a hook or retain_grad is on a result of a compiled function that another of its "
+                "results depends on, so it would miss part of its gradient. "
+                "Compute the later result outside the function, or leave it uncompiled."
+            )
         return self.history.backward(self.unpack(), grads, needs)
 
 
@@ -77,7 +89,7 @@ class History:
         tracer: Tracer,
         edges: Mapping[int, Edge],
         argument_edges: Sequence[Edge | None],
-        compile_closed: Callable[[Callable[..., Any]], Callable[..., Any]],
+        compile_backward: Callable[..., Callable[..., Any]],
     ) -> None:
         """`edges` gives the history of each result that has one, by its position."""
         start = tracer.first_sequence
@@ -88,6 +100,9 @@ class History:
         self._lent = {saved.storage: tracer.slot_of(saved.storage) for saved in self._saved}
         self.slots: set[Slot] = set(self._lent.values())
 
+        inner = {edge for record in records for edge in record.edges}
+        self.inner_outputs = {i for i, edge in enumerate(self._roots.values()) if edge in inner}
+
         # Where the template ends: at weights, at arguments, and at other history from outside.
         self._exits: dict[Edge, Layout] = {
             edge: layout
@@ -97,7 +112,7 @@ class History:
         }
         numbers = {edge: number for number, edge in enumerate(argument_edges)}
         self._sources = [numbers.get(edge, edge) for edge in self._exits]
-        self._compiled = compile_closed(self._run_template)
+        self._compiled = compile_backward(self._run_template, tape_state=python_state_of(records))
         self._lock = threading.Lock()
 
     def attach(self, results: Sequence[Any], tensors: Sequence[Tensor], program: Program) -> None:
@@ -126,11 +141,14 @@ class History:
                 for storage, slot in borrowers.items():
                     lent = memory[slot]._storage
                     storage.owner, storage.pointer = lent.owner, lent.pointer
-                found: Gradients = self._compiled(list(grads), tuple(needs))
+                found = self._compiled(list(grads), tuple(needs))
+                # A custom Function may hand on a saved tensor itself.
+                return [
+                    x.clone() if x is not None and x._storage in borrowers else x for x in found
+                ]
             finally:
                 for storage in borrowers:
                     storage.owner = None
-        return found
 
     def _run_template(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
         pairs = zip(self._roots.values(), grads, strict=True)
@@ -138,4 +156,4 @@ class History:
         wanted = {edge for edge, need in zip(self._exits, needs, strict=True) if need}
         stop = {record for record, _ in self._exits}
         found = run_backward(roots, wanted, retain_graph=True, stop=stop)
-        return [found.get(edge) for edge in self._exits]
+        return [found[edge].detach() if edge in found else None for edge in self._exits]

@@ -4,30 +4,43 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from minifw.compiler.arguments import Arguments
+from minifw.compiler.obstacles import SHARED_MEMORY, find_obstacle, storages_to_pin
+from minifw.compiler.recorder import record
 from minifw.compiler.recording import Recording
+from minifw.compiler.tracer import Tracer, user_frame
 from minifw.compiler.tracing import Trace
 from minifw.core.state import state
 from minifw.core.storage import Storage
 
 CACHED_RECORDINGS = 8
 DISCARDS_BEFORE_GIVING_UP = 3
-MISSES_BEFORE_BACKING_OFF = 8
-LONGEST_PAUSE = 256  # eager calls between traces, while no recording ever fits
+REPLAYS_THAT_PAY_FOR_A_TRACE = 8
+UNPAID_TRACES_BEFORE_BACKING_OFF = 8
+LONGEST_PAUSE = 256  # calls between traces, while tracing never pays
+ADVICE = {
+    "it reads a tensor's value": " If that is `return loss.item()`, return the tensor instead.",
+    "it moves a tensor": " Make it there with `device=`, or move it before the call.",
+    "it computes on both": " Give `device=` to every tensor that the step makes.",
+}
 
 
 class _Cache:
     def __init__(self) -> None:
+        self.lock = threading.RLock()  # a recording's memory serves one call at a time
         self.recordings: list[Recording] = []  # the latest used first
         self.pinned: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self.harmless_sharing: set[tuple[Any, ...]] = set()  # keys: see `_probe`
         self.traces = self.eager_calls = 0
-        self.misses = self.discards = 0  # in a row
+        self.unpaid_traces = 0.0
+        self.discards = 0  # in a row
         self.pause = 0
         self.eager_because: str | None = None
         self.last_cause: str | None = None
@@ -35,18 +48,29 @@ class _Cache:
 
 
 class CompiledFunction:
-    """What `minifw.compile` returns for a function."""
+    """What `minifw.compile` returns for a function.
+
+    With `tape_state`, the function is the compiler's own. It runs the tape of an earlier trace,
+    and can reach no other Python state.
+    """
 
     _unguarded = ("_cache",)
 
     def __init__(
-        self, function: Callable[..., Any], *, fullgraph: bool = False, closed: bool = False
+        self,
+        function: Callable[..., Any],
+        fullgraph: bool = False,
+        tape_state: Mapping[str, Any] | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._fullgraph, self._closed = function, fullgraph, closed
+        self._function, self._fullgraph, self._tape_state = function, fullgraph, tape_state
         self._cache = _Cache()
         if os.environ.get("MINIFW_COMPILE") == "0":
             self._cache.eager_because = "MINIFW_COMPILE=0 is set"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy traces afresh: recordings hold the addresses of the original's tensors."""
+        return CompiledFunction, (self._function, self._fullgraph)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -56,13 +80,18 @@ class CompiledFunction:
         if state.tracer is not None:  # part of an enclosing step
             return self._function(*args, **kwargs)
         arguments = Arguments(args, kwargs, cache.pinned)
-        recording = self._fitting_recording(arguments)
-        if recording is not None and not recording.would_alias(arguments.tensors):
-            cache.misses = cache.pause = 0
-            return recording.replay(arguments.tensors)
-        if recording is None and cache.eager_because is None and self._may_trace():
-            return self._trace(arguments)
-        cache.eager_calls += 1
+        with cache.lock:
+            cache.pause = max(cache.pause - 1, 0)
+            if (recording := self._fitting_recording(arguments)) is not None:
+                cache.unpaid_traces = max(cache.unpaid_traces - 1 / REPLAYS_THAT_PAY_FOR_A_TRACE, 0)
+                cache.discards = 0
+                return recording.replay(arguments.tensors)
+            if cache.eager_because is None and not cache.pause:
+                shared = arguments.storages_with_shared_history()
+                if shared and arguments.key not in cache.harmless_sharing:
+                    return self._probe(arguments, shared)
+                return self._trace(arguments)
+            cache.eager_calls += 1
         return self._function(*args, **kwargs)
 
     def _fitting_recording(self, arguments: Arguments) -> Recording | None:
@@ -78,58 +107,79 @@ class CompiledFunction:
             self._cache.last_cause = cause or arguments.difference(recordings[0].key)
         return None
 
-    def _may_trace(self) -> bool:
-        """Tracing is slower than running eagerly, so back off while it never pays."""
-        cache = self._cache
-        if cache.pause:
-            cache.pause -= 1
-            return False
-        cache.misses += 1
-        if cache.misses > MISSES_BEFORE_BACKING_OFF:
-            self._warn("retracing", f"keeps being traced again, because {cache.last_cause}.")
-            cache.pause = min(2 ** (cache.misses - MISSES_BEFORE_BACKING_OFF), LONGEST_PAUSE)
-        return True
+    def _probe(self, arguments: Arguments, shared: list[Storage]) -> Any:
+        """Run eagerly, to see if it writes to `shared`: a trace would get that history wrong."""
+        before = [storage.writes[0] for storage in shared]
+        result = self._function(*arguments.args, **arguments.kwargs)
+        if [storage.writes[0] for storage in shared] == before:
+            self._cache.eager_calls += 1
+            self._cache.harmless_sharing.add(arguments.key)
+        else:
+            self._discard(SHARED_MEMORY)
+        return result
 
     def _trace(self, arguments: Arguments) -> Any:
         cache = self._cache
-        cache.traces += 1
-        trace = Trace(
-            self._function, arguments, cache.pinned, fullgraph=self._fullgraph, closed=self._closed
-        )
-        if trace.obstacle is not None:
-            self._discard(trace.obstacle, was_interrupted=trace.tracer.interruption is not None)
+        self._count_trace()
+        is_backward = self._tape_state is not None
+        roots = {self._label: self._function} if self._tape_state is None else self._tape_state
+        trace = Trace(arguments, roots, Tracer(fullgraph=self._fullgraph, owns_history=is_backward))
+        obstacle: str | None = "it raised"
+        try:
+            trace.run(self._function)
+            obstacle = find_obstacle(trace)
+            cache.pinned.update(storages_to_pin(trace))
+        finally:
+            if obstacle is not None:
+                trace.finish_eagerly()
+        if obstacle is not None:
+            self._discard(obstacle, was_interrupted=trace.tracer.interruption is not None)
             return trace.result
         cache.discards = 0
         del cache.recordings[CACHED_RECORDINGS - 1 :]
-        recording = trace.record(functools.partial(CompiledFunction, closed=True))
+        recording = record(trace, CompiledFunction)
         del trace  # its tensors have no memory, and it holds the gradients from before the call
         cache.recordings.insert(0, recording)
         return recording.replay(arguments.tensors)
 
-    def _discard(self, obstacle: str, *, was_interrupted: bool) -> None:
+    def _count_trace(self) -> None:
+        """Tracing is slower than running eagerly, so back off while it does not pay."""
+        cache = self._cache
+        cache.traces += 1
+        cache.unpaid_traces += 1
+        excess = cache.unpaid_traces - UNPAID_TRACES_BEFORE_BACKING_OFF
+        if excess > 0:
+            self._warn("retracing", f"keeps being traced again, because {cache.last_cause}.")
+            if not self._fullgraph:
+                cache.pause = round(min(2 ** (excess + 1), LONGEST_PAUSE))
+            if cache.pause in (0, LONGEST_PAUSE):
+                cache.unpaid_traces -= 1
+
+    def _discard(self, obstacle: str, *, was_interrupted: bool = False) -> None:
         cache = self._cache
         cache.eager_calls += 1
         cache.discards += 1
         cache.last_cause = obstacle
-        if cache.discards == DISCARDS_BEFORE_GIVING_UP:
+        if cache.discards >= DISCARDS_BEFORE_GIVING_UP:
             if self._fullgraph:
                 raise RuntimeError(f"compile(fullgraph=True) cannot replay the step: {obstacle}.")
             cache.eager_because = obstacle
         if was_interrupted:
-            advice = " If that is `return loss.item()`, return the tensor instead." * (
-                "value" in obstacle
-            )
-            self._warn("eager", f"finished the call eagerly, because {obstacle}.{advice}")
+            advice = "".join(text for start, text in ADVICE.items() if obstacle.startswith(start))
+            self._warn(obstacle, f"finished the call eagerly, because {obstacle}.{advice}")
         elif cache.eager_because is not None:
-            self._warn("eager", f"stays eager, because {obstacle}.")
+            self._warn(obstacle, f"stays eager, because {obstacle}.")
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._cache.warned:
             self._cache.warned.add(topic)
-            warnings.warn(f"minifw.compile: {self._label} {message}", stacklevel=5)
+            _, level = user_frame()
+            warnings.warn(f"minifw.compile: {self._label} {message}", stacklevel=level)
 
     @property
     def _label(self) -> str:
+        if self._tape_state is not None:
+            return "the backward of a compiled function"
         return getattr(self._function, "__name__", type(self._function).__name__)
 
     @property

@@ -64,7 +64,7 @@ class Place(NamedTuple):
 
 
 class WeakEdge(NamedTuple):
-    """The graph must not keep the tape alive, or it could not tell which values outlive the step."""
+    """The graph must not keep the tape alive, or it could not tell what outlives the step."""
 
     record: weakref.ref[Record]
     output: int

@@ -2,42 +2,43 @@
 
 From the function and its arguments, the walk follows closures, the globals that the code names,
 and containers. Of an object it follows only the attributes that some reached code names, so that
-a counter beside the model does not force a new trace at every step.
+a counter beside the model does not force a new trace at every step. Libraries' code is not read:
+all the attributes that their classes set up count as named.
 
 Framework objects take part through three optional members:
 
 - `_unguarded`: names of attributes to leave out;
-- `_fed_entries()`: (dict, key) pairs that a replay reads afresh;
-- `_lazy_containers()`: containers that one-time set-up may add to.
+- `_fed_entries()`: (dict, key) pairs in `param_groups` that a replay reads afresh;
+- `_lazy_containers()`: containers in `state` that one-time set-up may add to.
 """
 
 from __future__ import annotations
 
-import dis
 import functools
 import io
 import operator
 import random
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minifw._tensor import Tensor
 from minifw.compiler.guards import ATOMS, Guard, attribute_of, entry_of, size_of
+from minifw.compiler.names import DYNAMIC_SCOPE, names_in, own_attributes, with_inner_code
 
-LARGEST_GUARDED_ARRAY = 4096  # elements; a guard compares all the bytes at every call
+LARGEST_GUARDED = 2**14  # elements of an array or a container; guards read them all at every call
 CALLED_BY_THE_FRAMEWORK = ("forward", "backward", "setup_context")
-NEVER_CALLED_BY_A_STEP = ("__init__", "__post_init__", "__repr__", "__str__", "__del__")
-REFLECTION = frozenset({"vars", "getattr", "asdict", "astuple", "__dict__"})
+CONSTRUCTORS = ("__init__", "__post_init__")
 TENSOR_FIELDS = ("_storage", "_layout", "_offset", "_edge")
 # What an object of each type passes its calls on to.
 WRAPPED: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
     staticmethod: ("__func__",),
@@ -55,23 +56,16 @@ def _is_library(module: str | None) -> bool:
     return package in sys.stdlib_module_names or package in ("minifw", "numpy", "torch")
 
 
-@functools.lru_cache(4096)
-def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that the code uses, and all the names that may be attributes."""
-    used = {x.argval for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL")}
-    names = {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}
-    for inner in (x for x in code.co_consts if isinstance(x, types.CodeType)):
-        inner_used, inner_names = _names_in(inner)
-        used |= inner_used
-        names |= inner_names
-    return frozenset(used), frozenset(names)
-
-
 def _array_bytes(array: Any, _: None) -> bytes:
     return bytes(array.tobytes())
 
 
-def random_state(source: Any, _: None) -> str:
+def _is_random_source(value: Any) -> bool:
+    is_numpy = type(value).__name__ == "RandomState" or hasattr(type(value), "bit_generator")
+    return is_numpy or isinstance(value, random.Random)
+
+
+def _random_state(source: Any, _: None) -> str:
     if hasattr(type(source), "bit_generator"):
         return repr(source.bit_generator.state)
     if hasattr(source, "getstate"):
@@ -80,19 +74,35 @@ def random_state(source: Any, _: None) -> str:
     return repr((words.tobytes(), rest))
 
 
+class Attribute(NamedTuple):
+    """One that is followed as soon as some code is found to name it."""
+
+    read: Callable[[Any, Any], Any]
+    holder: Any
+    name: str
+    path: str  # of the holder
+    is_in_module: bool = False
+
+
 class Reach:
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    """With `ran`, only the code in it is read. Without, all that the step might run."""
+
+    def __init__(self, roots: Mapping[str, Any], ran: Container[object] | None = None) -> None:
         self.guards: list[Guard] = []
         self.tensors: list[Tensor] = []
-        self.iterators: list[str] = []  # their paths: no guard can tell how far they have run
         self.objects: dict[int, Any] = {}
-        self.lazy: set[int] = set()
+        self.unguardable: list[str] = []  # a description of each
         # These may change between calls, but a step that changes them cannot be replayed.
         self.random_sources: list[Guard] = []
-        self._names = set(CALLED_BY_THE_FRAMEWORK)
+        self._ran = ran
+        self._read: set[str] = set()
+        self._called = set(CALLED_BY_THE_FRAMEWORK)
+        self._reflects = False
         self._unvisited = deque((value, path) for path, value in roots.items())
-        self._unnamed: list[tuple[Callable[[Any, Any], Any], Any, str, str]] = []
+        self._unnamed: list[Attribute] = []
+        self._classes: set[type] = set()
         self._fed: set[tuple[int, Any]] = set()
+        self._lazy: set[int] = set()
 
         self._note_random_source(random, "random")
         if "numpy.random" in sys.modules:
@@ -101,11 +111,23 @@ class Reach:
             while self._unvisited:
                 self._visit(*self._unvisited.popleft())
             self._follow_named_attributes()
-        if "param_groups" not in self._names:
-            self.guards = [x for x in self.guards if not self._is_fed(x)]
 
-    def _is_fed(self, guard: Guard) -> bool:
-        return type(guard.key) is str and (id(guard.holder), guard.key) in self._fed
+    def guards_for_replay(self) -> list[Guard]:
+        """Fed entries need no guard, unless the step's own code can read them too."""
+        if "param_groups" in self._read:
+            return self.guards
+        ways_to = Counter(id(guard.expected) for guard in self.guards)
+
+        def is_fed(guard: Guard) -> bool:
+            holder = id(guard.holder)
+            is_listed = type(guard.key) is str and (holder, guard.key) in self._fed
+            return is_listed and ways_to[holder] == 1
+
+        return [guard for guard in self.guards if not is_fed(guard)]
+
+    def may_grow(self, container: Any) -> bool:
+        """Whether only the framework's one-time set-up can have added to it."""
+        return id(container) in self._lazy and "state" not in self._read
 
     def _guard(self, read: Callable[[Any, Any], Any], holder: Any, key: Any, path: str) -> None:
         value = read(holder, key)
@@ -113,18 +135,29 @@ class Reach:
         self._unvisited.append((value, path))
 
     def _note_random_source(self, source: Any, path: str) -> None:
-        expected = random_state(source, None)
-        self.random_sources.append(Guard(random_state, source, None, expected, path))
+        expected = _random_state(source, None)
+        self.random_sources.append(Guard(_random_state, source, None, expected, path))
 
     def _follow_named_attributes(self) -> None:
         waiting, self._unnamed = self._unnamed, []
-        reflects = not REFLECTION.isdisjoint(self._names)
-        for read, holder, name, path in waiting:
-            # Reflection can read any data of an instance, but is not assumed to find more code.
-            if name in self._names or (reflects and isinstance(read(holder, name), ATOMS)):
+        for attribute in waiting:
+            if self._is_named(attribute):
+                read, holder, name, path, _ = attribute
                 self._guard(read, holder, name, f"{path}.{name}")
             else:
-                self._unnamed.append((read, holder, name, path))
+                self._unnamed.append(attribute)
+
+    def _is_named(self, attribute: Attribute) -> bool:
+        if attribute.name in self._read:
+            return True
+        is_called = attribute.name in self._called
+        if not (is_called or self._reflects):
+            return False
+        value = attribute.read(attribute.holder, attribute.name)
+        if callable(value) or isinstance(value, types.ModuleType | classmethod | property):
+            # Reflection is not assumed to wander through whole packages.
+            return is_called or not attribute.is_in_module
+        return self._reflects and not attribute.name.startswith("__")
 
     def _visit(self, value: Any, path: str) -> None:
         if isinstance(value, ATOMS) or id(value) in self.objects:
@@ -136,49 +169,64 @@ class Reach:
             self._visit_function(value)
         elif isinstance(value, types.ModuleType):
             if not _is_library(value.__name__):
-                self._unnamed += ((entry_of, vars(value), name, path) for name in vars(value))
+                members = vars(value)
+                self._unnamed += (Attribute(entry_of, members, x, path, True) for x in members)
         elif isinstance(value, type):
             self._visit_class(value)
+            self._unvisited += ((getattr(value, name, None), path) for name in CONSTRUCTORS)
+            self._unvisited += ((base, base.__name__) for base in value.__bases__)
         elif isinstance(value, Tensor):
             self._visit_tensor(value, path)
         elif isinstance(value, np.ndarray):
-            if value.size <= LARGEST_GUARDED_ARRAY:
-                self._guard(_array_bytes, value, None, path)
-        elif type(value).__name__ in ("Random", "RandomState") or hasattr(
-            type(value), "bit_generator"
-        ):
+            self._visit_array(value, path)
+        elif _is_random_source(value):
             self._note_random_source(value, path)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            self.iterators.append(path)
+            self.unguardable.append(f"the iterator {path}")
         else:
             self._visit_contents(value, path)
             self._visit_instance(value, path)
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        code = function.__code__
+        code, label = function.__code__, function.__name__
+        if self._ran is not None and code not in self._ran:
+            return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._guard(attribute_of, cell, "cell_contents", name)
+            if name != "__class__":  # which only serves `super()`
+                self._guard(attribute_of, cell, "cell_contents", name)
         if _is_library(function.__globals__.get("__name__")):
             return
-        used, names = _names_in(code)
-        self._names |= names
-        for name in sorted(used):
-            self._guard(entry_of, function.__globals__, name, name)
-        for defaults in (function.__defaults__, function.__kwdefaults__):
-            self._unvisited.append((defaults, f"the defaults of {function.__name__}"))
-        attributes = vars(function)
-        self._unnamed += ((entry_of, attributes, name, function.__name__) for name in attributes)
+        self._guard(getattr, function, "__code__", f"the code of {label}")
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                self._guard(getattr, function, name, f"the defaults of {label}")
+        self._unnamed += (Attribute(entry_of, vars(function), x, label) for x in vars(function))
+        for part in with_inner_code(code):
+            if self._ran is None or part in self._ran:
+                self._visit_code(part, function.__globals__)
+
+    def _visit_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
+        names = names_in(code)
+        self._read |= names.read
+        self._called |= names.called
+        self._reflects |= names.reflects
+        for name in sorted(names.globals):
+            self._guard(entry_of, scope, name, name)
+        self.unguardable += (f"{x}()" for x in names.globals & DYNAMIC_SCOPE if x not in scope)
+        self._unvisited += ((sys.modules.get(name), name) for name in names.imports)
 
     def _visit_class(self, kind: type) -> None:
-        self._unvisited += ((base, base.__name__) for base in kind.__bases__)
-        if _is_library(kind.__module__):
-            return
-        for name, member in vars(kind).items():
-            is_special = name.startswith("__") and name not in NEVER_CALLED_BY_A_STEP
-            if is_special and isinstance(member, types.FunctionType):
-                self._unvisited.append((member, name))
-            elif not name.startswith("__"):
-                self._unnamed.append((entry_of, vars(kind), name, kind.__name__))
+        """All but its constructors, which a step cannot run by holding an instance."""
+        for owner in kind.__mro__:
+            if owner in self._classes or _is_library(owner.__module__):
+                continue
+            self._classes.add(owner)
+            members = vars(owner)
+            for name, member in members.items():
+                if not name.startswith("__"):
+                    self._unnamed.append(Attribute(entry_of, members, name, owner.__name__))
+                elif isinstance(member, types.FunctionType) and name not in CONSTRUCTORS:
+                    self._guard(entry_of, members, name, f"{owner.__name__}.{name}")
 
     def _visit_tensor(self, tensor: Tensor, path: str) -> None:
         self.tensors.append(tensor)
@@ -187,46 +235,50 @@ class Reach:
         self._guard(getattr, tensor._own_leaf(), "hooks", f"the hooks of {path}")
         if tensor._base is not None:
             self.guards.append(Guard(getattr, tensor._base, "_edge", tensor._base._edge, path))
-        self._unnamed += ((entry_of, vars(tensor), name, path) for name in vars(tensor))
+        self._unnamed += (Attribute(entry_of, vars(tensor), name, path) for name in vars(tensor))
+
+    def _visit_array(self, array: Any, path: str) -> None:
+        if array.size <= LARGEST_GUARDED:
+            self._guard(_array_bytes, array, None, path)
+        elif array.flags.writeable:
+            self.unguardable.append(f"the large array {path}")
 
     def _visit_contents(self, value: Any, path: str) -> None:
-        if isinstance(value, dict | list | deque | set):
-            self._guard(size_of, value, None, f"len({path})")
-        if isinstance(value, dict):
-            for key in value:
-                label = repr(key) if isinstance(key, ATOMS) else "..."
-                self._guard(entry_of, value, key, f"{path}[{label}]")
-                self._unvisited.append((key, f"a key of {path}"))
+        if isinstance(value, tuple | frozenset):
+            self._unvisited += ((item, f"{path}[{index}]") for index, item in enumerate(value))
+        if not isinstance(value, dict | types.MappingProxyType | list | deque | set):
+            return
+        self._guard(size_of, value, None, f"len({path})")
+        if len(value) > LARGEST_GUARDED:
+            self.unguardable.append(f"the large {type(value).__name__} {path}")
         elif isinstance(value, list | deque):
             for index in range(len(value)):
                 self._guard(operator.getitem, value, index, f"{path}[{index}]")
-        elif isinstance(value, set | frozenset | tuple):
-            for index, item in enumerate(value):
-                self._unvisited.append((item, f"{path}[{index}]"))
-                if isinstance(value, set):
-                    self._guard(operator.contains, value, item, path)
+        else:
+            read = operator.contains if isinstance(value, set) else entry_of
+            for key in list(value):
+                label = repr(key) if isinstance(key, ATOMS) else "..."
+                self._guard(read, value, key, f"{path}[{label}]")
+                self._unvisited.append((key, f"a key of {path}"))
 
     def _visit_instance(self, value: Any, path: str) -> None:
         kind = type(value)
-        self._unvisited.append((kind, kind.__name__))
+        self._visit_class(kind)
         for owner in kind.__mro__:
-            members = (n for n, x in vars(owner).items() if type(x) is types.MemberDescriptorType)
-            self._unnamed += ((attribute_of, value, name, path) for name in members)
-        attributes = vars(value) if kind.__dictoffset__ else None
-        if attributes is None:
+            slots = (n for n, x in vars(owner).items() if type(x) is types.MemberDescriptorType)
+            self._unnamed += (Attribute(attribute_of, value, name, path) for name in slots)
+        if not kind.__dictoffset__:
             return
+        attributes = vars(value)
         self._guard(size_of, attributes, None, f"the attributes of {path}")
-        if not any(
-            owner.__module__.startswith("minifw.")
-            for owner in kind.__mro__
-            if _is_library(owner.__module__)
-        ):
-            self._unnamed += ((entry_of, attributes, name, path) for name in attributes)
-            return
-        # The framework's own code is not read for names, so all its attributes count.
+        libraries = [own_attributes(x) for x in kind.__mro__ if _is_library(x.__module__)]
         for name in attributes:
-            if name not in getattr(kind, "_unguarded", ()):
+            if name in getattr(kind, "_unguarded", ()):
+                continue
+            if any(name in names for names in libraries):
                 self._guard(entry_of, attributes, name, f"{path}.{name}")
+            else:
+                self._unnamed.append(Attribute(entry_of, attributes, name, path))
         if hasattr(kind, "_fed_entries"):
             self._fed.update((id(group), key) for group, key in value._fed_entries())
-            self.lazy.update(map(id, value._lazy_containers()))
+            self._lazy.update(map(id, value._lazy_containers()))

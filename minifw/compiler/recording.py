@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minifw._tensor import Tensor
@@ -28,6 +28,32 @@ class Argument(NamedTuple):
     """Among a step's results: one of the tensors that it was given."""
 
     number: int
+
+
+class Made(NamedTuple):
+    """Among a step's results: one of the tensors that it made."""
+
+    number: int
+
+
+class Outputs(NamedTuple):
+    """What a step returns, and what it stores in attributes."""
+
+    made: list[Place]
+    bases: dict[int, int]  # which of those are views of which
+    sources: list[Any]  # the result's leaves, then the assigned: each Made, Argument or a constant
+    structure: Structure
+    assigned: list[tuple[dict[Any, Any], Any]]
+
+    def deliver(self, made: Sequence[Tensor], given: Sequence[Tensor]) -> Any:
+        for view, base in self.bases.items():
+            made[view]._base, made[view]._base_edge = made[base], made[base]._edge
+        tensors = {Made: made, Argument: given}
+        values = (tensors[type(x)][x.number] if type(x) in tensors else x for x in self.sources)
+        result = unflatten(self.structure, values)
+        for (holder, key), tensor in zip(self.assigned, values, strict=True):
+            holder[key] = tensor
+        return result
 
 
 def kind_of_grad(grad: Tensor | None) -> Any:
@@ -56,85 +82,86 @@ class Recording:
     guards: Guards
     report: Report
     program: Program
-    arguments: dict[int, Slot]  # by number; those that no launch touches are left out
+    arguments: dict[Slot, int]  # with their numbers; those that it never uses are left out
+    counted: Collection[Slot]  # those whose writes autograd must hear of: not through `.data`
     grads: list[GradUse]
-    structure: Structure  # of the returned value
-    results: list[Any]  # its leaves, then the assigned tensors: Places, Arguments and constants
-    assigned: list[tuple[dict[Any, Any], Any]]  # where the step stores tensors, as on a module
-    all_arguments: dict[Slot, int]
-    history: History | None = None
+    outputs: Outputs
+    history: History | None
     replays: int = 0
-    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __post_init__(self) -> None:
         program = self.program
-        self._written_arguments = [n for n, x in self.arguments.items() if x in program.written]
-        self._written_outside = [slot for slot in program.outside if slot in program.written]
         self._outside = {slot.storage for slot in program.outside}
-        self._overwritten = {slot.storage for slot in self._written_outside}
+        self._overwritten = {slot.storage for slot in program.outside if slot in program.written}
+        self._counted_outside = [slot for slot in program.outside if slot in self.counted]
+        self._leaves = {use.owner for use in self.grads}
+        self._read_grads = [use for use in self.grads if use.expected is not UNCHANGED]
 
     def objection(self, tensors: Sequence[Tensor]) -> str | None:
         """Why this recording does not fit a call that has its key."""
-        for use in self.grads:
-            if use.expected is not UNCHANGED:
-                if kind_of_grad(use.leaf(tensors).stored_grad) != use.expected:
-                    return "a .grad appeared, vanished or changed its layout"
-        changed = self.guards.first_failure()
-        return changed and f"{changed} changed"
+        for use in self._read_grads:
+            if kind_of_grad(use.leaf(tensors).stored_grad) != use.expected:
+                return "a .grad appeared, vanished or changed its layout"
+        if changed := self.guards.first_failure():
+            return f"{changed} changed"
+        if self._would_alias(tensors):
+            return "an argument or a .grad shares memory with another tensor that the step uses"
+        return None
 
-    def would_alias(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether copying the arguments would hide a write from another name for the same memory."""
-        storages = [tensor._storage for tensor in tensors]
-        for storage in map(storages.__getitem__, self._written_arguments):
-            if storage in self._outside or storages.count(storage) > 1:
-                return True
-        return not self._overwritten.isdisjoint(storages)
+    def _found_grads(self, tensors: Sequence[Tensor]) -> dict[Slot, Storage]:
+        grads = ((use.slot, use.leaf(tensors).stored_grad) for use in self._read_grads if use.slot)
+        return {slot: grad._storage for slot, grad in grads if grad is not None}
+
+    def _would_alias(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether this call has two names for something that the trace took to be two things."""
+        if any(tensor._leaf in self._leaves for tensor in tensors):
+            return True
+        storages = self._found_grads(tensors)
+        storages.update((slot, tensors[number]._storage) for slot, number in self.arguments.items())
+        if not self._overwritten.isdisjoint(storages.values()):
+            return True
+        written = [storages[slot] for slot in self.program.written.intersection(storages)]
+        counts = Counter(storages.values() if written else ())
+        return any(storage in self._outside or counts[storage] > 1 for storage in written)
 
     def replay(self, tensors: Sequence[Tensor]) -> Any:
-        with self._lock:
-            storages = self._run(tensors)
-            results = self._hand_over(tensors, storages)
-            if self.history is not None:
-                self.history.attach(results, tensors, self.program)
+        made = self._hand_over(tensors, self._run(tensors))
+        if self.history is not None:
+            self.history.attach(made, tensors, self.program)
         self.replays += 1
-        returned = len(results) - len(self.assigned)
-        for (holder, key), tensor in zip(self.assigned, results[returned:], strict=True):
-            holder[key] = tensor
-        return unflatten(self.structure, iter(results))
+        return self.outputs.deliver(made, tensors)
 
     def _run(self, tensors: Sequence[Tensor]) -> dict[Slot, Any]:
         """Launch the step. Return the storages that stood for slots in this call."""
         program = self.program
         storages: dict[Slot, Any] = {slot: slot.storage for slot in program.outside}
+        storages.update(self._found_grads(tensors))
         for use in self.grads:
-            leaf = use.leaf(tensors)
-            if use.slot is not None and leaf.stored_grad is not None:
-                storages[use.slot] = leaf.stored_grad._storage
             if use.result is not UNCHANGED:
-                leaf.stored_grad = None  # so that its buffer is free, unless the caller kept it
+                use.leaf(tensors).stored_grad = None  # frees its buffer, unless the caller kept it
         program.run(
-            {slot: tensors[number]._pointer for number, slot in self.arguments.items()},
+            {slot: tensors[number]._pointer for slot, number in self.arguments.items()},
             [storages[slot].pointer for slot in program.outside],
         )
-        for slot in self._written_outside:
+        for slot in self._counted_outside:
             storages[slot].writes[0] += 1
-        for number in self._written_arguments:
-            slot, tensor = self.arguments[number], tensors[number]
-            program.backend.copy(tensor._pointer, program.address(slot), slot.nbytes)
-            tensor._count_write()
+        for slot, number in self.arguments.items():
+            if slot in program.written:
+                program.backend.copy(tensors[number]._pointer, program.address(slot), slot.nbytes)
+            if slot in self.counted:
+                tensors[number]._count_write()
         return storages
 
-    def _hand_over(self, tensors: Sequence[Tensor], storages: dict[Slot, Any]) -> list[Any]:
+    def _hand_over(self, tensors: Sequence[Tensor], storages: dict[Slot, Any]) -> list[Tensor]:
         """Gradients stay in the program's buffers. Results are copied: callers often keep them."""
         program = self.program
 
         def tensor_at(place: Place, copies: bool) -> Tensor:
             slot, layout, offset = place
             if slot.origin is Origin.ARGUMENT:
-                given = tensors[self.all_arguments[slot]]
-                return wrap(
-                    given._storage, layout, given._offset + place.byte // layout.dtype.itemsize
-                )
+                given = tensors[self.arguments[slot]]
+                offset = given._offset + place.byte // layout.dtype.itemsize
+                return wrap(given._storage, layout, offset)
             if slot not in storages:
                 storages[slot] = slot.storage or (copied(slot) if copies else program.storage(slot))
             return wrap(storages[slot], layout, offset)
@@ -147,5 +174,4 @@ class Recording:
         for use in self.grads:
             if type(use.result) is Place:
                 use.leaf(tensors).stored_grad = tensor_at(use.result, copies=False)
-        results = [tensors[x.number] if type(x) is Argument else x for x in self.results]
-        return [tensor_at(x, copies=True) if type(x) is Place else x for x in results]
+        return [tensor_at(place, copies=True) for place in self.outputs.made]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import sys
 import weakref
 from collections import Counter
@@ -28,7 +29,7 @@ from minifw.core.storage import Storage
 from minifw.core.tape import Edge, Leaf, Record, next_sequence
 from minifw.core.tensor_base import wrap
 
-_PACKAGE = str(Path(__file__).parent.parent)
+_PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"  # its models count as users' code
 
 
 class GradAtEntry(NamedTuple):
@@ -37,6 +38,8 @@ class GradAtEntry(NamedTuple):
 
 
 class Tracer:
+    """One that `owns_history` traces the backward of an earlier trace, whose records it may run."""
+
     def __init__(self, *, fullgraph: bool, owns_history: bool = False) -> None:
         self.graph = Graph()
         self.report = Report()
@@ -46,11 +49,14 @@ class Tracer:
         self.grads: dict[Leaf, GradAtEntry] = {}
         self.pinned: set[Slot] = set()
         self.interruption: str | None = None
-        self.first_sequence = 0 if owns_history else next_sequence()  # older records are foreign
+        self.counted: set[Slot] = set()  # written other than through `.data`
+        self.draws: Counter[Generator] = Counter()
+        self.owns_history = owns_history
+        self.first_sequence = next_sequence()  # older records are foreign
         self._fullgraph = fullgraph
         self._positions: Iterator[Position] = ((index,) for index in itertools.count())
         self._keys: dict[Generator, Tensor] = {}
-        self._draws: Counter[Generator] = Counter()
+        self._samples: dict[Slot, Array] = {}  # what each feed held when the step asked for it
 
     # Between tensors and places
 
@@ -72,8 +78,8 @@ class Tracer:
             storages[slot] = slot.storage or Storage(slot.backend, slot.nbytes)
             self.adopt(storages[slot], slot)
         return [
-            wrap(storages[value.slot], *value[1:], edge) if type(value) is Place else value
-            for value, edge in itertools.zip_longest(values, edges)
+            wrap(storages[x.slot], x.layout, x.offset, edge) if type(x) is Place else x
+            for x, edge in itertools.zip_longest(values, edges)
         ]
 
     def adopt(self, storage: Storage, slot: Slot) -> None:
@@ -99,25 +105,28 @@ class Tracer:
     def record(
         self, op: Op, inputs: Sequence[Any], outputs: Sequence[Any], settings: Mapping[str, Any]
     ) -> None:
-        places = [list(map(self.place_of, values)) for values in (inputs, outputs)]
-        node = Node(op, places[0], places[1], settings, next(self._positions), user_line())
+        reads, writes = list(map(self.place_of, inputs)), list(map(self.place_of, outputs))
+        node = Node(op, reads, writes, settings, next(self._positions), user_line())
         if self._stays_on(node.writes[0].slot.backend):
             node.grad_enabled = state.grad_enabled
             node.input_edges = list(map(_weak_edge, inputs))
             node.output_edge = _weak_edge(outputs[0])
             self.graph.add(node)
+            self.counted.update(self.slot_of(x._storage) for x in outputs if _is_watched(x))
 
     def feed(self, backend: Backend, read: Callable[[], Array]) -> Tensor:
         if not self._stays_on(backend):
             return host.feed(backend, read)
         with untraced():
             sample = read()
-        return self._fed(backend, Layout.dense(dtypes.from_numpy(sample.dtype), sample.shape), read)
+        fed = self._fed(backend, Layout.dense(dtypes.from_numpy(sample.dtype), sample.shape), read)
+        self._samples[self.slot_of(fed._storage)] = sample
+        return fed
 
     def draw(self, backend: Backend, generator: Generator) -> tuple[Tensor, int]:
         if not self._stays_on(backend):
             return generator._draw(backend)
-        draws = self._draws
+        draws = self.draws
         if generator not in self._keys:
             layout = Layout.dense(dtypes.int64, (2,))
             self._keys[generator] = self._fed(
@@ -134,9 +143,11 @@ class Tracer:
         self.pinned.add(self.slot_of(storage))
 
     def before_backward(self, records: Collection[Record], watched: Collection[Record]) -> None:
+        if self.owns_history:
+            return  # the earlier trace has had its pattern passes
         if any(record.edges and record.sequence < self.first_sequence for record in records):
             self.interrupt("backward reaches history that was recorded before the call")
-        else:
+        elif not self._writes_under_two_names():
             run_pattern_passes(self, records, watched)
 
     def interrupt(self, reason: str) -> None:
@@ -157,7 +168,16 @@ class Tracer:
             self.interrupt(f"it computes on both {self.backend.device} and {backend.device}")
         return backend is self.backend
 
-    # Giving up
+    def _writes_under_two_names(self) -> bool:
+        """An argument's slot may be the same memory as another, which passes cannot see."""
+        slots = list(self.slots.values())
+        names = Counter(id(slot.writes) for slot in set(slots))
+        return any(names[id(slot.writes)] > 1 and self.graph.writers[slot] for slot in slots)
+
+    # After the step
+
+    def has_changed_feeds(self) -> bool:
+        return any(self.feeds[slot]().tobytes() != x.tobytes() for slot, x in self._samples.items())
 
     def stop_drawing(self) -> None:
         self._keys.clear()
@@ -179,16 +199,25 @@ class Tracer:
                 memory[slot] = Storage(slot.backend, slot.nbytes, *held)
             return memory[slot]
 
-        def tensors(values: Sequence[Any]) -> list[Any]:
-            return [wrap(storage_of(x.slot), *x[1:]) if type(x) is Place else x for x in values]
+        def tensor_at(value: Any) -> Any:
+            if type(value) is not Place:
+                return value
+            return wrap(storage_of(value.slot), value.layout, value.offset)
+
+        def launch(node: Node) -> None:
+            inputs, outputs = list(map(tensor_at, node.inputs)), list(map(tensor_at, node.outputs))
+            for index, place in enumerate(node.inputs):
+                if any(_is_other_name(place, written) for written in node.writes):
+                    inputs[index] = inputs[index].clone()
+            node.op.run(node.writes[0].slot.backend, inputs, outputs, node.settings)
 
         try:
             with untraced():
                 for slot, read in feeds.items():
-                    slot.backend.upload(storage_of(slot).pointer, np.ascontiguousarray(read()))
+                    values = self._samples[slot] if slot in self._samples else read()
+                    slot.backend.upload(storage_of(slot).pointer, np.ascontiguousarray(values))
                 for node in nodes:
-                    backend = node.writes[0].slot.backend
-                    node.op.run(backend, tensors(node.inputs), tensors(node.outputs), node.settings)
+                    launch(node)
                     for slot in {place.slot for place in node.reads + node.writes} - wanted:
                         if last_use[slot] is node:
                             del memory[slot]
@@ -197,17 +226,33 @@ class Tracer:
                 storage.owner, storage.pointer = storage_of(slot).owner, storage_of(slot).pointer
 
 
+def _is_other_name(value: Any, written: Place) -> bool:
+    """The op that made the node could not see that the two overlap, as it does in eager mode."""
+    if type(value) is not Place or value.slot is written.slot:
+        return False
+    return value.slot.writes is written.slot.writes
+
+
+def _is_watched(output: Tensor | None) -> bool:
+    return output is not None and not (output if output._base is None else output._base)._unwatched
+
+
 def _weak_edge(value: Any) -> WeakEdge | None:
     edge = value._current_edge() if isinstance(value, Tensor) else None
     return edge and WeakEdge(weakref.ref(edge[0]), edge[1])
 
 
-def user_line() -> str:
-    """The innermost line that is not the framework's. Its models count as users' code."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+def user_frame() -> tuple[FrameType, int]:
+    """The innermost frame that is not the framework's, and its `stacklevel` for the caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_PACKAGE) or file.startswith(f"{_PACKAGE}/models"):
-            return f"{file}:{frame.f_lineno}"
-        frame = frame.f_back
-    return "an unknown line"
+        if not file.startswith(_PACKAGE) or file.startswith(f"{_PACKAGE}models"):
+            break
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def user_line() -> str:
+    frame, _ = user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -7,7 +7,28 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+from minifw._tensor import Tensor
+from minifw.compiler.guards import ATOMS
+
 Structure: TypeAlias = "tuple[type, Any, tuple[Structure, ...]] | None"  # None stands for a leaf
+
+
+def _is_plain_data(value: Any) -> bool:
+    """A batch or a configuration is. A trainer that happens to be a dataclass is not."""
+    if isinstance(value, (Tensor, *ATOMS)):
+        return True
+    if isinstance(value, tuple | list | dict):
+        return all(map(_is_plain_data, value.values() if isinstance(value, dict) else value))
+    is_dataclass = dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
+    return is_dataclass and not callable(value) and _is_plain_data(vars(value))
+
+
+def classes_in(structure: Structure) -> Iterator[type]:
+    if structure is not None:
+        kind, _, parts = structure
+        yield kind
+        for part in parts:
+            yield from classes_in(part)
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:
@@ -17,7 +38,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
         keys, children = None, tree
     elif kind in (dict, OrderedDict):
         keys, children = tuple(tree), tree.values()
-    elif dataclasses.is_dataclass(kind) and hasattr(tree, "__dict__") and not callable(tree):
+    elif dataclasses.is_dataclass(kind) and _is_plain_data(tree):
         keys, children = tuple(vars(tree)), vars(tree).values()
     else:
         leaves.append(tree)

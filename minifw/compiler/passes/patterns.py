@@ -41,7 +41,7 @@ class Matcher:
 
     def can_end_at(self, node: Node) -> bool:
         """A fused op makes a new value, so it cannot stand in for an in-place one."""
-        result = node.outputs[0]
+        result: Place | None = node.outputs[0]
         if node.is_settled or result is None or self._graph.producer(result.slot) is not node:
             return False
         return result.slot.writes[0] == 0

@@ -1,0 +1,268 @@
+"""Each pass fires where it should, holds back where it must, and changes no value or gradient."""
+
+import types
+
+import pytest
+
+import minifw
+from minifw import nn
+from minifw.autograd import grad
+from minifw.nn import functional as F
+from tests.compiler.twins import check, grads, mlp, randn
+
+PATTERNS = "add_norm", "bias_dropout_add", "bias_act_dropout"
+
+
+def fused(stats):
+    return {name: stats[name] for name in PATTERNS if stats[name]}
+
+
+def trained(body, device="cpu", *, whole_step=True, **closeness):
+    """Check `body(x, m)` and its gradients. It returns a (4, 8) tensor, and then anything."""
+
+    def scenario(compile):
+        layers = nn.ModuleDict({"linear": nn.Linear(8, 8), "norm": nn.LayerNorm(8)}).to(device)
+        m = types.SimpleNamespace(linear=layers["linear"], norm=layers["norm"])
+        m.bias, m.upstream = m.linear.bias, randn(4, 8, device=device, seed=9)
+        forward = (lambda x: body(x, m)) if whole_step else compile(lambda x: body(x, m))
+
+        def step(x):
+            layers.zero_grad()
+            result = forward(x)
+            y, *rest = result if isinstance(result, tuple) else [result]
+            y.backward(m.upstream)
+            return y.detach(), [each.detach() for each in rest]
+
+        step = compile(step) if whole_step else step
+        for i in range(3):
+            x = randn(4, 8, device=device, seed=i, requires_grad=True)
+            yield step(x), x.grad, grads(layers)
+
+    return check(scenario, traces=1, **closeness)
+
+
+def drop(x):
+    return F.dropout(x, 0.25)
+
+
+FUSES = {
+    "block": (lambda x, m: m.norm(x + drop(m.linear(x))), "add_norm"),
+    "branch first": (lambda x, m: m.norm(drop(m.linear(x)) + x), "add_norm"),
+    "bias by hand": (lambda x, m: m.norm(x + (m.bias + x * 2)), "add_norm"),
+    "rms": (lambda x, m: F.rms_norm(x + x.exp(), [8], m.norm.weight), "add_norm"),
+    "sum used later": (lambda x, m: m.norm(h := x + m.linear(x)) * h, "add_norm"),
+    "only the sum used": (lambda x, m: (h := x + m.linear(x), m.norm(h)), "bias_dropout_add"),
+    "residual": (lambda x, m: x + drop(m.linear(x)), "bias_dropout_add"),
+    "no bias": (lambda x, m: x + drop(x), "bias_dropout_add"),
+    "gelu": (lambda x, m: F.gelu(m.linear(x), approximate="tanh"), "bias_act_dropout"),
+    "relu": (lambda x, m: drop(F.relu(x + m.bias)), "bias_act_dropout"),
+    "silu": (lambda x, m: drop(F.silu(x)), "bias_act_dropout"),
+}
+
+
+@pytest.mark.parametrize(("body", "name"), FUSES.values(), ids=FUSES)
+def test_a_pattern_fuses(device, body, name):
+    assert fused(trained(body, device).fusion_stats) == {name: 1}
+
+
+@pytest.mark.parametrize("case", ["block", "sum used later", "residual", "relu"])
+def test_a_pattern_fuses_when_backward_is_left_to_the_caller(case):
+    body, name = FUSES[case]
+    assert fused(trained(body, whole_step=False).fusion_stats) == {name: 1}
+
+
+def another_user(z, tail):
+    return tail(z) * z
+
+
+def written_through_an_alias(z, tail):
+    z[0].mul_(2)
+    return tail(z)
+
+
+def written_through_data(z, tail):
+    z.data.mul_(2)
+    return tail(z)
+
+
+def detached(z, tail):
+    return tail(z.detach().requires_grad_())
+
+
+def hooked(z, tail):
+    z.register_hook(lambda g: g * 2)
+    return tail(z)
+
+
+def retained(z, tail):
+    z.retain_grad()
+    (y := tail(z)).square().sum().backward()
+    return y.detach().requires_grad_(), z.grad
+
+
+def differentiated(z, tail):
+    (found,) = grad((y := tail(z)).square().sum(), z)
+    return y.detach().requires_grad_(), found
+
+
+def graph_retained(z, tail):
+    (y := tail(z)).square().sum().backward(retain_graph=True)
+    return y, *grad(y.sum(), z, retain_graph=True)
+
+
+def twice_differentiated(z, tail):
+    (found,) = grad(tail(z).square().sum(), z, create_graph=True)
+    return found
+
+
+def finished_under_no_grad(z, tail):
+    with minifw.no_grad():
+        y = tail(z)
+    return y.requires_grad_()
+
+
+def viewed(z, tail):
+    return tail(z.view(8, 4).t())
+
+
+HOLDS_BACK = {
+    another_user: "another user",
+    written_through_an_alias: "written in place",
+    written_through_data: "written in place",
+    detached: "detached",
+    hooked: "a hook",
+    retained: "a hook",
+    differentiated: "autograd.grad",
+    graph_retained: "retain_graph",
+    twice_differentiated: "retain_graph",
+    finished_under_no_grad: None,
+    viewed: None,
+}
+
+
+@pytest.mark.parametrize("meddle", HOLDS_BACK)
+@pytest.mark.parametrize("tail", ["activation", "add", "norm"])
+def test_a_pattern_holds_back(meddle, tail):
+    def body(x, m):
+        if tail == "norm":
+            return meddle(x + x.exp(), m.norm)
+        return meddle(m.linear(x), F.gelu if tail == "activation" else lambda z: x + z)
+
+    compiled = trained(body)
+    if (meddle, tail) == (another_user, "norm"):  # the sum is an output of the fused op
+        assert fused(compiled.fusion_stats) == {"add_norm": 1}
+    else:
+        assert fused(compiled.fusion_stats) == {}
+        assert (HOLDS_BACK[meddle] or "") in compiled.explain().partition("Near misses")[2]
+
+
+def test_a_value_that_was_fused_away_still_serves_a_later_user():
+    def body(x, m):
+        z = m.linear(x)
+        F.gelu(z).sum().backward()
+        return x * z.detach(), z
+
+    assert fused(trained(body).fusion_stats) == {"bias_act_dropout": 1}
+
+
+def test_a_pattern_does_not_read_an_input_after_it_was_written():
+    def body(x, m):
+        h = x * 2
+        z = h + m.bias
+        h.add_(1)
+        return F.gelu(z) * h
+
+    assert fused(trained(body).fusion_stats) == {}
+
+
+def test_a_hook_on_a_fused_result_sees_its_whole_gradient():
+    def body(x, m):
+        y = m.norm(x + drop(m.linear(x)))
+        y.register_hook(lambda g: g.square())
+        return y * y
+
+    compiled = trained(body)
+    assert fused(compiled.fusion_stats) == {"add_norm": 1}
+
+
+def stats_of(function, device, **closeness):
+    def scenario(compile):
+        f = compile(function)
+        yield from ((f(x := randn(4, 8, device=device, seed=i)), x) for i in range(3))
+
+    return check(scenario, traces=1, **closeness).fusion_stats
+
+
+def test_dead_code_goes_but_writes_that_outlive_the_step_stay(device):
+    stats = stats_of(lambda x: (x.exp().sum(), x.mul_(2), x + 1)[2], device)
+    assert stats["dead_code"] == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x: x.exp() + x.exp(), 1),
+        (lambda x: x.exp() + x.add_(1).exp(), 0),
+        (lambda x: x.exp().add_(1) + x.exp(), 0),
+        (lambda x: (x.exp(), x.exp()), 0),
+        (lambda x: 1 / (x * 0.0) - 1 / (x * -0.0), 0),
+        (lambda x: minifw.rand_like(x) - minifw.rand_like(x), 0),
+    ],
+)
+def test_common_subexpressions(function, count):
+    assert stats_of(function, "cpu")["common_subexpressions"] == count
+
+
+def overwritten_before_the_norm(x):
+    wide = (half := x.bfloat16()).float()
+    half.zero_()
+    return F.layer_norm(wide, [8]), half
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [(lambda x: F.layer_norm(x.bfloat16().float(), [8]), 1), (overwritten_before_the_norm, 0)],
+)
+def test_casts_into_readers(cuda, function, count):
+    assert stats_of(function, cuda)["casts_into_readers"] == count
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x: minifw.cat([x * 2, x * 3], 1), 2),
+        (lambda x: (x * 3).bfloat16(), 1),
+        (lambda x: ((y := x * 3).bfloat16(), y), 0),
+        (lambda x: x.copy_(x.t().exp().t()) * 1, 0),
+    ],
+)
+def test_copies_into_producers(device, function, count):
+    assert stats_of(function, device, exact=True)["copies_into_producers"] == count
+
+
+@pytest.mark.parametrize(("rewrites", "count"), [(False, 4), (True, 3)])
+def test_weight_casts_become_one_kernel(cuda, rewrites, count):
+    model = mlp(cuda).requires_grad_(False)
+
+    def function(x):
+        if rewrites:
+            model[3].weight.copy_(x[:1])
+        with minifw.autocast(cuda, minifw.bfloat16):
+            return model(x)
+
+    assert stats_of(function, cuda, precision="bfloat16")["weight_casts"] == count
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x: (x * 2 + 1).tanh(), 1),
+        (lambda x: ((y := x * 2) + 1, y), 1),
+        (lambda x: ((x * 3).bfloat16() * 3).float() * 3, 1),
+        (lambda x: ((x * 2 + 1).sum(0) * 2).exp(), 2),
+        (lambda x: (x * 2)[:, :4] + 1, 0),
+        (lambda x: x * 2 + x.add_(1), 0),
+    ],
+)
+def test_fusion_groups(cuda, function, count):
+    assert stats_of(function, cuda)["fusion_group"] == count
