@@ -26,6 +26,11 @@ def declaration(name: str, value: Any) -> str:
     return f"#define {name} {value}"
 
 
+def number_line(index: int, kind: type) -> str:
+    """Reads an input that is a Python number from its `Word`."""
+    return f"const auto v{index} = args.operands[{index}].{'real' if kind is float else 'integer'};"
+
+
 def step_lines(formula: Formula, inputs: int) -> list[str]:
     """A line per step. Value i is `v{i}`, numbered like `Operand.source`."""
     lines = []

@@ -38,7 +38,10 @@ class CollectingRuntime(Runtime):
     def ignore(self, *arguments):
         pass
 
-    upload = download = copy = zero = capture = ignore
+    def capture(self, tasks):
+        return self.ignore
+
+    upload = download = copy = zero = ignore
 
 
 @pytest.fixture
@@ -71,6 +74,9 @@ def use_every_kernel(backend, dtype):
     F.cross_entropy(x.softmax(-1).index_select(0, ids), ids, reduction="sum").backward()
     minifw.nn.utils.clip_grad_norm_([table, vector], 1.0)
     minifw.optim.AdamW([table, vector]).step()
+    for weight in (lambda x: x, lambda x: x.T):
+        rows, matrix = (minifw.empty(n, 256, dtype=dtype, device=DEVICE) for n in (2**16, 256))
+        minifw.compile(lambda a, b, weight=weight: F.gelu(a @ weight(b)))(rows, matrix)
     Kernel(backend, "cudnn_seed", 1)  # only cuDNN asks for this one
 
 
@@ -79,7 +85,8 @@ def use_every_kernel(backend, dtype):
 )
 def test_every_kernel_compiles(compiled_files, capability, dtype):
     files = compiled_files(capability, lambda backend: use_every_kernel(backend, dtype))
-    assert files == {path.stem for path in Path(cuda.__file__).parent.glob("*.cu")}
+    missing = {path.stem for path in Path(cuda.__file__).parent.glob("*.cu")} - files
+    assert missing == (set() if capability == (9, 0) else {"product_map"})
 
 
 def test_float64_compiles_for_a_card_before_ampere(compiled_files):

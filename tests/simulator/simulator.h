@@ -46,7 +46,6 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 #define __expf expf
 #define __logf logf
-inline float __fdividef(float x, float y) { return x / y; }
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 #define sinpi(x) decltype(x)(sin(M_PI * (x)))
 #define cospi(x) decltype(x)(cos(M_PI * (x)))

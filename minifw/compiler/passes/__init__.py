@@ -10,6 +10,7 @@ from minifw.compiler.passes.casts import CastsIntoReaders, CopiesIntoProducers, 
 from minifw.compiler.passes.cleanup import CommonSubexpressions, DeadCode
 from minifw.compiler.passes.fusion_groups import FusionGroups
 from minifw.compiler.passes.patterns import AddNorm, BiasActDropout, BiasDropoutAdd, Matcher
+from minifw.compiler.passes.products import ProductEpilogues
 from minifw.core.tape import Record
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ LATE_PASSES = (
     CopiesIntoProducers(),
     WeightCasts(),
     FusionGroups(),
+    ProductEpilogues(),
 )
 
 

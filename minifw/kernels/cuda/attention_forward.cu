@@ -81,7 +81,7 @@ KERNEL(THREADS, 4) {
   float factor[2];
   EACH(half, 2) {
     const float sum = quad_sum(total[half]);
-    factor[half] = __fdividef(problem.dropout.keep_scale, sum);
+    factor[half] = float(problem.dropout.keep_scale) * fast_inverse(sum);
     const int row = query + own_row(half);
     if (exists(row, queries) && lane() % 4 == 0)
       args.log_total[int64(head) * queries + row] = peak[half] * float(problem.scale) + __logf(sum);

@@ -48,6 +48,12 @@ class Runtime(ABC):
     def load(self, name: str, source: str, shared_bytes: int) -> Launcher:
         """Compile the kernel `name` in `source`."""
 
+    def tensor_map(
+        self, shape: tuple[int, int], row_stride: int, box: tuple[int, int], pointer: int
+    ) -> list[int]:
+        """On Hopper: the fields of a `TensorMap` for swizzled boxes of a matrix of halves."""
+        raise NotImplementedError
+
     @abstractmethod
     def capture(self, tasks: Sequence[Task]) -> Callable[[], None]:
         """Record the tasks' launches as a graph, without running them."""

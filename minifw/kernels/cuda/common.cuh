@@ -11,6 +11,12 @@
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) \
   KERNEL_NAME(const __grid_constant__ Args args)
 
+union Word {  // an operand of a formula
+  void* pointer;
+  float64 real;
+  int64 integer;
+};
+
 // N elements from an address aligned for them. An absent operand reads as `otherwise`.
 template <class Value, int N, class T>
 INLINE Pack<Value, N> load(const T* address, Value otherwise = {}) {

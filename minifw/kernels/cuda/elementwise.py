@@ -18,7 +18,7 @@ from minifw.kernels.cuda.shaping import (
     vector_width,
 )
 from minifw.kernels.shaping import map_dimensions
-from minifw.kernels.source import step_lines
+from minifw.kernels.source import number_line, step_lines
 
 
 def _formula_code(signature: Signature, advances: Sequence[bool]) -> dict[str, str]:
@@ -31,8 +31,7 @@ def _formula_code(signature: Signature, advances: Sequence[bool]) -> dict[str, s
             reads.append(f"const auto in{i} = read<{template}>(args.operands[{i}], offsets[{i}]);")
             steps.append(f"const auto v{i} = in{i}[lane];")
         else:
-            field = "real" if kind is float else "integer"
-            steps.append(f"const auto v{i} = args.operands[{i}].{field};")
+            steps.append(number_line(i, kind))
     count = len(signature.inputs)
     steps += step_lines(formula, count)
     for i, (source, layout) in enumerate(

@@ -8,12 +8,6 @@
 #include "scalar.cuh"
 #include "strided.cuh"
 
-union Word {
-  void* pointer;
-  float64 real;
-  int64 integer;
-};
-
 struct Args {
   Word operands[OPERANDS];  // inputs, then outputs
   int64 count;

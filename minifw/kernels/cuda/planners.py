@@ -16,6 +16,7 @@ from minifw.kernels.cuda import (
     matmul,
     multi_tensor,
     norm,
+    product_map,
     reduce,
     softmax,
 )
@@ -28,6 +29,7 @@ PLANNERS: Mapping[str, Callable[[Any, Signature], Plan | None]] = {
     "arange": generating.plan_arange,
     "random": generating.plan_random,
     "matmul": matmul.plan_matmul,
+    "product_map": product_map.plan_product_map,
     "attention": attention.plan_forward,
     "attention_backward": attention.plan_backward,
     "epilogue": epilogue.plan_forward,

@@ -162,6 +162,26 @@ class DriverRuntime(Runtime):
         self._unloaded.append(loaded)
         return launch
 
+    def tensor_map(
+        self, shape: tuple[int, int], row_stride: int, box: tuple[int, int], pointer: int
+    ) -> list[int]:
+        encoded = checked(
+            driver.cuTensorMapEncodeTiled(
+                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                2,
+                pointer,
+                [driver.cuuint64_t(size) for size in reversed(shape)],
+                [driver.cuuint64_t(2 * row_stride)],
+                [driver.cuuint32_t(size) for size in reversed(box)],
+                [driver.cuuint32_t(1)] * 2,
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )
+        return list((ctypes.c_int64 * 16).from_address(encoded.getPtr()))
+
     def capture(self, tasks: Sequence[Task]) -> Callable[[], None]:
         while self._unloaded:
             self._unloaded.pop()()

@@ -62,9 +62,23 @@ template <class T> INLINE T power(T x, T y) {
 }
 
 // The hardware's approximations are good to about 1e-6, and keep these functions memory-bound.
+#ifdef __CUDA_ARCH__
+// Results below 1e-38 become zero: keeping them would double the instructions.
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+INLINE float fast_exp(float x) { return fast_exp2(x * 1.4426950408889634f); }
+INLINE float fast_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#else
 INLINE float fast_exp(float x) { return __expf(x); }
+INLINE float fast_inverse(float x) { return 1 / x; }
+#endif
 INLINE double fast_exp(double x) { return exp(x); }
-INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+INLINE float sigmoid(float x) { return fast_inverse(1 + fast_exp(-x)); }
 INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 template <class T> INLINE T silu(T x) { return x * sigmoid(x); }

@@ -44,9 +44,4 @@ INLINE void multiply_add(float (&sum)[4], const uint32 (&a)[4], uint32 b_top, ui
   else MMA("f16");
 }
 
-INLINE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 #endif

@@ -1,0 +1,97 @@
+"""Elementwise work that follows a matrix product moves into the product's kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from minifw.compiler.graph import Graph, Node, Place
+from minifw.compiler.passes.base import LatePass
+from minifw.compiler.passes.fusion_groups import _formula_of, _renumbered
+from minifw.core import dtypes
+from minifw.core.formula import Formula, Operand, Step
+from minifw.core.layout import Layout
+from minifw.ops.activations import ACTIVATIONS
+from minifw.ops.dropout import BIAS_ACT_DROPOUT, EPILOGUE_BACKWARD
+from minifw.ops.matmul import MATMUL, PRODUCT_MAP
+from minifw.ops.reductions import SUM
+
+
+class Work(NamedTuple):
+    """A node as a formula."""
+
+    formula: Formula
+    inputs: Sequence[Any]
+    outputs: Sequence[Place]
+    column_sums: Place | None = None  # of the first output: a bias's gradient
+
+
+def _float32_step(expression: str, **sources: int) -> Step:
+    operands = tuple(Operand(name, source, dtypes.float32) for name, source in sources.items())
+    return Step(expression, operands, dtypes.float32)
+
+
+def _as_work(node: Node) -> Work | None:
+    if formula := _formula_of(node):
+        return Work(formula, node.inputs, node.outputs)
+    if node.op not in (BIAS_ACT_DROPOUT, EPILOGUE_BACKWARD) or node.settings["p"]:
+        return None
+    if not (node.settings["act"] and node.inputs[2] and node.outputs[0]):
+        return None
+    forward, backward = ACTIVATIONS[node.settings["act"]]
+    if node.op is BIAS_ACT_DROPOUT:
+        steps = _float32_step("x + y", x=0, y=1), _float32_step(forward.expression, x=2)
+        return Work(Formula(steps, (3,)), [node.inputs[0], node.inputs[2]], node.outputs)
+    steps = _float32_step("x + y", x=1, y=2), _float32_step(backward.expression, grad=0, x=3)
+    return Work(Formula(steps, (4,)), node.inputs[:3], node.outputs[:1], node.outputs[1])
+
+
+class ProductEpilogues(LatePass):
+    name = "product_epilogue"
+    kernel = "product_map"
+
+    def run(self, graph: Graph) -> int:
+        count = 0
+        for node in graph:
+            if work := _as_work(node):
+                producers = filter(None, (graph.producer(place.slot) for place in node.reads))
+                products = [x for x in producers if x.op is MATMUL and x.inputs[2] is None]
+                count += any(self._fuse(graph, x, node, work) for x in reversed(products))
+        return count
+
+    @staticmethod
+    def _fuse(graph: Graph, product: Node, node: Node, work: Work) -> bool:
+        """Delay the product until `node`, if nothing needs it sooner and a kernel takes both."""
+        (made,), readers = product.writes, graph.readers[product.writes[0].slot] - {node}
+        if any(x.slot is made.slot and x != made for x in node.reads):
+            return False
+        if any(reader.position < node.position for reader in readers):
+            return False
+        if any(graph.is_written(x.slot, after=product, until=node) for x in product.reads):
+            return False
+        if any(graph.producer(x.slot) is not node or x.layout != made.layout for x in work.outputs):
+            return False
+
+        # In the formula, the first input stands for the product.
+        inputs, sources = list(product.reads), []
+        for value in work.inputs:
+            sources.append(0 if value == made else len(inputs))
+            inputs += [] if value == made else [value]
+        formula, outputs = _renumbered(work.formula, sources, len(inputs)), list(work.outputs)
+        if readers or not graph.is_private(made.slot):
+            formula, outputs = formula._replace(outputs=(*formula.outputs, 0)), [*outputs, made]
+        fused = dataclasses.replace(
+            node, op=PRODUCT_MAP, inputs=inputs, outputs=outputs, settings={"formula": formula}
+        )
+        if fused.plan() is None:
+            return False
+        graph.remove(product)
+        graph.remove(node)
+        graph.add(fused)
+        if (sums := work.column_sums) is not None:
+            shape = (1,) * (made.layout.ndim - 1) + sums.layout.shape
+            target = sums._replace(layout=Layout.dense(sums.layout.dtype, shape))
+            settings = {"dims": tuple(range(len(shape) - 1)), "dtype": dtypes.float32}
+            graph.add(Node(SUM, outputs[:1], [target], settings, (*node.position, 0), node.line))
+        return True
