@@ -143,7 +143,7 @@ def test_map_writes_in_place_to_a_misaligned_slice(ran):
     assert ran == {"map"}
 
 
-@pytest.mark.parametrize("sizes", [(65, 64, 64), (131, 300, 277), (4, 600, 130), (500, 4, 141)])
+@pytest.mark.parametrize("sizes", [(65, 64, 64), (131, 300, 277), (4, 600, 530), (800, 4, 141)])
 @pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
 def test_matmul(check, sizes, flips):
     shapes = [x[::-1] if flip else x for x, flip in zip((sizes[:2], sizes[1:]), flips, strict=True)]

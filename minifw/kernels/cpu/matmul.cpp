@@ -11,14 +11,19 @@ struct Args {
   int64 a_step, b_step, batch, rows, columns, depth, fewest_tasks;
 };
 
+constexpr int64 TALLEST_TASK = 768;
+
 ENTRY(matmul, Args) {
-  // Every task packs its own columns of b, so rows are divided no more finely than the threads need.
-  const int64 across = ceil_div(args.columns, BLOCK_COLUMNS), tiles = ceil_div(args.rows, TILE_ROWS);
-  const int64 height = ceil_div(tiles, ceil_div(args.fewest_tasks, args.batch * across)) * TILE_ROWS;
-  const int64 down = ceil_div(args.rows, height);
+  // A task packs its own operands, so it is as large and as square as the threads allow.
+  int64 down = ceil_div(args.rows, TALLEST_TASK), across = ceil_div(args.columns, BLOCK_COLUMNS);
+  while (args.batch * down * across < args.fewest_tasks)
+    (args.rows / down > args.columns / across ? down : across) *= 2;
+  const int64 height = ceil_div(args.rows, down * TILE_ROWS) * TILE_ROWS;
+  const int64 width = ceil_div(args.columns, across * TILE_COLUMNS) * TILE_COLUMNS;
   in_parallel(args.batch * down * across, [&](int64 task, int) {
-    const int64 matrix = task / across / down, top = task / across % down * height, left = task % across * BLOCK_COLUMNS;
-    const int64 rows = least(height, args.rows - top), columns = least(BLOCK_COLUMNS, args.columns - left);
+    const int64 matrix = task / across / down, top = task / across % down * height, left = task % across * width;
+    const int64 rows = least(height, args.rows - top), columns = least(width, args.columns - left);
+    if (rows <= 0 || columns <= 0) return;
     Matrix a = args.a.from(top), b = args.b.from(0, left);
     a.data += matrix * args.a_step;
     b.data += matrix * args.b_step;

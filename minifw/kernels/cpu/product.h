@@ -1,13 +1,13 @@
 // A matrix product on one thread, for matmul and attention.
 //
-// A block of b is packed into panels as wide as a tile, and stays in the L2 cache. A tile of the
-// result then lives in registers while a strip of a meets a panel. Each element is summed in the
+// A block of b is packed into panels as wide as a tile. A panel stays in the L1 cache while strips
+// of a pass it, and their tile of the result lives in registers. Each element is summed in the
 // order of the inner index, so how the result is divided among threads changes no bit.
 #pragma once
 #include "vectors.h"
 
 constexpr int TILE_ROWS = LANES * sizeof(Value) == 64 ? 12 : 6, TILE_COLUMNS = 2 * LANES;
-constexpr int BLOCK_DEPTH = 256, BLOCK_COLUMNS = 128, BLOCK_ROWS = 48;
+constexpr int BLOCK_DEPTH = 256, BLOCK_COLUMNS = 512, BLOCK_ROWS = 96;
 
 struct Matrix {
   Value* data;
@@ -39,6 +39,7 @@ template <int WIDTH> static void pack(Value* panels, Matrix source, int64 depth,
 
 INLINE void multiply_tile(Matrix out, Matrix strip, const Value* panel, int64 depth, bool adds) {
   Vector sums[TILE_ROWS][2] = {};
+  EACH(i, TILE_ROWS) __builtin_prefetch(&out.at(i, TILE_COLUMNS - 1), 1);
   _Pragma("GCC unroll 4")
   for (int64 k = 0; k < depth; ++k) {
     const Vector* b = reinterpret_cast<const Vector*>(panel + k * TILE_COLUMNS);
@@ -50,35 +51,39 @@ INLINE void multiply_tile(Matrix out, Matrix strip, const Value* panel, int64 de
   }
 }
 
-// out = a @ b, or out += a @ b. The rows of `out` are contiguous, and `depth` is not zero.
-__attribute__((noinline)) static void multiply(Matrix out, Matrix a, Matrix b, int64 rows, int64 columns, int64 depth, bool adds) {
-  alignas(64) static thread_local Value memory[BLOCK_DEPTH * (BLOCK_COLUMNS + BLOCK_ROWS)];
+// A block of rows against the packed panels. Whole strips of contiguous rows are read in place.
+INLINE void multiply_block(Matrix out, Matrix a, const Value* panels, Value* strips,
+                           int64 rows, int64 columns, int64 depth, bool adds) {
   alignas(64) Value spare[TILE_ROWS * TILE_COLUMNS];
-  Value *const panels = memory, *const strips = memory + BLOCK_DEPTH * BLOCK_COLUMNS;
+  const int64 in_place = a.column_step == 1 ? rows - rows % TILE_ROWS : 0;
+  pack<TILE_ROWS>(strips + in_place * depth, a.from(in_place).transposed(), depth, rows - in_place);
+  for (int64 left = 0; left < columns; left += TILE_COLUMNS) {
+    for (int64 top = 0; top < rows; top += TILE_ROWS) {
+      const int64 height = least(TILE_ROWS, rows - top), width = least(TILE_COLUMNS, columns - left);
+      const bool whole = height == TILE_ROWS && width == TILE_COLUMNS;
+      const Matrix tile = out.from(top, left), target = whole ? tile : Matrix{spare, TILE_COLUMNS, 1};
+      if (top < in_place) multiply_tile(target, {&a.at(top, 0), a.row_step, 1}, panels + left * depth, depth, whole && adds);
+      else multiply_tile(target, {strips + top * depth, 1, TILE_ROWS}, panels + left * depth, depth, whole && adds);
+      for (int64 i = 0; i < (whole ? 0 : height); ++i) {
+        Value* row = &tile.at(i, 0);
+        ACROSS(j, width) row[j] = (adds ? row[j] : 0) + spare[i * TILE_COLUMNS + j];
+      }
+    }
+  }
+}
+
+// out = a @ b, or out += a @ b. The rows of `out` are contiguous, and `depth` is not zero.
+__attribute__((noinline))
+static void multiply(Matrix out, Matrix a, Matrix b, int64 rows, int64 columns, int64 depth, bool adds) {
+  alignas(64) static thread_local Value memory[BLOCK_DEPTH * (BLOCK_COLUMNS + BLOCK_ROWS)];
+  Value* volatile panels = memory;  // or the compiler looks the thread's address up in every loop
   for (int64 left = 0; left < columns; left += BLOCK_COLUMNS) {
     for (int64 k = 0; k < depth; k += BLOCK_DEPTH) {
       const int64 width = least(BLOCK_COLUMNS, columns - left), deep = least(BLOCK_DEPTH, depth - k);
       pack<TILE_COLUMNS>(panels, b.from(k, left), deep, width);
-      for (int64 top = 0; top < rows; top += TILE_ROWS) {
-        // Whole strips of contiguous rows are read in place. Others are packed, several at a time.
-        const int64 high = least(TILE_ROWS, rows - top), place = a.column_step == 1 ? 0 : top % BLOCK_ROWS;
-        Matrix strip = a.from(top, k);
-        if (high < TILE_ROWS || a.column_step != 1) {
-          if (place == 0) pack<TILE_ROWS>(strips, strip.transposed(), deep, least(BLOCK_ROWS, rows - top));
-          strip = {strips + place * deep, 1, TILE_ROWS};
-        }
-        for (int64 j = 0; j < width; j += TILE_COLUMNS) {
-          const int64 wide = least(TILE_COLUMNS, width - j);
-          const bool whole = high == TILE_ROWS && wide == TILE_COLUMNS, keeps = adds || k > 0;
-          const Matrix tile = out.from(top, left + j);
-          multiply_tile(whole ? tile : Matrix{spare, TILE_COLUMNS, 1}, strip, panels + j * deep, deep, whole && keeps);
-          if (whole) continue;
-          for (int64 i = 0; i < high; ++i) {
-            Value* target = &tile.at(i, 0);
-            ACROSS(c, wide) target[c] = (keeps ? target[c] : 0) + spare[i * TILE_COLUMNS + c];
-          }
-        }
-      }
+      for (int64 top = 0; top < rows; top += BLOCK_ROWS)
+        multiply_block(out.from(top, left), a.from(top, k), panels, panels + BLOCK_DEPTH * BLOCK_COLUMNS,
+                       least(BLOCK_ROWS, rows - top), width, deep, adds || k > 0);
     }
   }
 }
