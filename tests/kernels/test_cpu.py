@@ -316,3 +316,12 @@ def test_a_bad_index_raises_at_once_and_leaves_the_weights_alone(ran, op, wrong,
     with pytest.raises(IndexError, match=f"{op}: index {wrong} is out of range for size 70"):
         step(**indices)
     assert minifw.equal(table.weight, before)
+
+
+def test_a_bad_index_raises_when_only_the_gradient_is_computed(ran):
+    table, ids = nn.Embedding(70, 70), minifw.arange(70)
+    step = minifw.compile(lambda ids: minifw.autograd.grad(table(ids).sum(), table.weight))
+    step(ids)
+    assert "embedding_backward" in ran
+    with pytest.raises(IndexError, match="embedding: index 70"):
+        step(ids + 1)

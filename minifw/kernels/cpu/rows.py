@@ -113,11 +113,16 @@ def plan_embedding(backend: Backend, signature: Signature) -> Plan | None:
 
 
 def plan_embedding_backward(backend: Backend, signature: Signature) -> Plan | None:
-    """It passes over an id that is out of range: the forward op has raised for that."""
     (grad, ids), (table,) = signature.inputs, signature.outputs
     value = _value_type(signature, grad)
     if value is None or ids.dtype is not dtypes.int64:
         return None
     kernel = Kernel("indexed", "embedding_backward", Value=value)
     sizes = ids.numel, *table.shape, signature.settings["padding"], thread_count()
-    return Plan(lambda given: kernel(*given[:3], *sizes))
+
+    def launch(given: Sequence[Any]) -> None:
+        # A compiled step that only wants the gradient never runs the forward op.
+        _checked("embedding", host_array(given[1], ids), table.shape[0])
+        kernel(*given[:3], *sizes)
+
+    return Plan(launch)
