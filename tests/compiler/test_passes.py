@@ -61,8 +61,14 @@ FUSES = {
 
 
 @pytest.mark.parametrize(("body", "name"), FUSES.values(), ids=FUSES)
-def test_a_pattern_fuses(device, body, name):
-    assert fused(trained(body, device).fusion_stats) == {name: 1}
+def test_a_pattern_fuses(body, name):
+    assert fused(trained(body).fusion_stats) == {name: 1}
+
+
+@pytest.mark.parametrize("case", ["block", "residual", "relu"])
+def test_a_pattern_fuses_on_cuda(cuda, case):
+    body, name = FUSES[case]
+    assert fused(trained(body, cuda).fusion_stats) == {name: 1}
 
 
 @pytest.mark.parametrize("case", ["block", "sum used later", "residual", "relu"])
@@ -227,10 +233,22 @@ def test_casts_into_readers(cuda, function, count):
     assert stats_of(function, cuda)["casts_into_readers"] == count
 
 
+def written_out_of_order(x, start):
+    whole, earlier, later = x.new_zeros(len(x), 16), x * 2, x * 3
+    whole[:, start : start + 8] = later
+    whole[:, :8] = earlier
+    return whole
+
+
 @pytest.mark.parametrize(
     ("function", "count"),
     [
-        (lambda x: minifw.cat([x * 2, x * 3], 1), 2),
+        (lambda x: minifw.cat([x * 2, x * 3], 1), 3),  # each part, and then the whole
+        (lambda x: minifw.cat([x * 2, x * 3], 1).bfloat16(), 4),
+        (lambda x: minifw.cat([x * 2, x * 3]).t().contiguous(), 4),
+        (lambda x: written_out_of_order(x, 8), 2),
+        (lambda x: written_out_of_order(x, 4), 1),
+        (lambda x: (x * 3).bfloat16().float(), 1),
         (lambda x: (x * 3).bfloat16(), 1),
         (lambda x: ((y := x * 3).bfloat16(), y), 0),
         (lambda x: x.copy_(x.t().exp().t()) * 1, 0),

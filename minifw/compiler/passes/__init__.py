@@ -6,8 +6,9 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from minifw.compiler.passes.base import Report
-from minifw.compiler.passes.casts import CastsIntoReaders, CopiesIntoProducers, WeightCasts
+from minifw.compiler.passes.casts import CastsIntoReaders, WeightCasts
 from minifw.compiler.passes.cleanup import CommonSubexpressions, DeadCode
+from minifw.compiler.passes.copies import CopiesIntoProducers
 from minifw.compiler.passes.fusion_groups import FusionGroups
 from minifw.compiler.passes.patterns import AddNorm, BiasActDropout, BiasDropoutAdd, Matcher
 from minifw.compiler.passes.products import ProductEpilogues

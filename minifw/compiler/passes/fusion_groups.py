@@ -12,14 +12,14 @@ from minifw.ops.elementwise import FUSION_GROUP, Elementwise
 MOST_STEPS, MOST_OPERANDS = 48, 16  # beyond these, registers and compile time grow for little
 
 
-def _formula_of(node: Node) -> Formula | None:
+def formula_of(node: Node) -> Formula | None:
     if isinstance(node.op, Elementwise):
         count = len(node.inputs)
         return Formula((node.op.step(node.described_inputs, range(count)),), (count,))
     return node.settings["formula"] if node.op is FUSION_GROUP else None
 
 
-def _renumbered(formula: Formula, sources: list[int], first_step: int) -> Formula:
+def renumbered(formula: Formula, sources: list[int], first_step: int) -> Formula:
     """The formula with its inputs at `sources`, and its steps from `first_step` on."""
     numbers = [*sources, *range(first_step, first_step + len(formula.steps))]
     steps = tuple(
@@ -36,7 +36,7 @@ class FusionGroups(LatePass):
     def run(self, graph: Graph) -> int:
         existing = {node for node in graph if node.op is FUSION_GROUP}
         for node in graph:
-            while _formula_of(node) and (earlier := self._joinable_producer(graph, node)):
+            while formula_of(node) and (earlier := self._joinable_producer(graph, node)):
                 self._join(graph, earlier, node)
         return sum(node.op is FUSION_GROUP and node not in existing for node in graph)
 
@@ -49,7 +49,7 @@ class FusionGroups(LatePass):
     @staticmethod
     def _can_join(graph: Graph, earlier: Node, node: Node) -> bool:
         """Whether `earlier` can wait, and run element by element together with `node`."""
-        first, second = _formula_of(earlier), _formula_of(node)
+        first, second = formula_of(earlier), formula_of(node)
         if (
             not (first and second)
             or earlier.outputs[0].layout.shape != node.outputs[0].layout.shape
@@ -73,7 +73,7 @@ class FusionGroups(LatePass):
 
     @staticmethod
     def _join(graph: Graph, earlier: Node, node: Node) -> None:
-        first, second = _formula_of(earlier), _formula_of(node)
+        first, second = formula_of(earlier), formula_of(node)
         assert first is not None and second is not None
         inputs: list[Any] = []
 
@@ -85,7 +85,7 @@ class FusionGroups(LatePass):
 
         first_sources = list(map(source_of, earlier.inputs))
         outer = [None if x in earlier.outputs else source_of(x) for x in node.inputs]
-        first = _renumbered(first, first_sources, len(inputs))
+        first = renumbered(first, first_sources, len(inputs))
 
         # A value that no longer passes through memory is still rounded to its stored type.
         stored = [place.layout.dtype for place in earlier.outputs]
@@ -98,7 +98,7 @@ class FusionGroups(LatePass):
             first_rounded + earlier.outputs.index(value) if source is None else source
             for value, source in zip(node.inputs, outer, strict=True)
         ]
-        second = _renumbered(second, sources, first_rounded + len(rounding))
+        second = renumbered(second, sources, first_rounded + len(rounding))
 
         outputs, results = list(node.outputs), list(second.outputs)
         for place, result in zip(earlier.outputs, first.outputs, strict=True):

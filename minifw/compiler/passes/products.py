@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from minifw.compiler.graph import Graph, Node, Place
 from minifw.compiler.passes.base import LatePass
-from minifw.compiler.passes.fusion_groups import _formula_of, _renumbered
+from minifw.compiler.passes.fusion_groups import formula_of, renumbered
 from minifw.core import dtypes
 from minifw.core.formula import Formula, Operand, Step
 from minifw.core.layout import Layout
@@ -33,7 +33,7 @@ def _float32_step(expression: str, **sources: int) -> Step:
 
 
 def _as_work(node: Node) -> Work | None:
-    if formula := _formula_of(node):
+    if formula := formula_of(node):
         return Work(formula, node.inputs, node.outputs)
     if node.op not in (BIAS_ACT_DROPOUT, EPILOGUE_BACKWARD) or node.settings["p"]:
         return None
@@ -78,7 +78,7 @@ class ProductEpilogues(LatePass):
         for value in work.inputs:
             sources.append(0 if value == made else len(inputs))
             inputs += [] if value == made else [value]
-        formula, outputs = _renumbered(work.formula, sources, len(inputs)), list(work.outputs)
+        formula, outputs = renumbered(work.formula, sources, len(inputs)), list(work.outputs)
         if readers or not graph.is_private(made.slot):
             formula, outputs = formula._replace(outputs=(*formula.outputs, 0)), [*outputs, made]
         fused = dataclasses.replace(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from minifw.core.backend import Plan, Signature
 from minifw.core.formula import Formula
@@ -21,7 +22,7 @@ from minifw.kernels.shaping import map_dimensions
 from minifw.kernels.source import number_line, step_lines
 
 
-def _formula_code(signature: Signature, advances: Sequence[bool]) -> dict[str, str]:
+def _formula_code(signature: Signature, advances: Sequence[bool]) -> dict[str, Any]:
     """The formula as C++. Value i is `v{i}`, numbered like `Operand.source`."""
     formula: Formula = signature.settings["formula"]
     reads, steps, writes = [], [], []
