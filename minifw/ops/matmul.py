@@ -16,9 +16,13 @@ from minifw.core.formula import Formula
 from minifw.core.layout import Layout, broadcast_shapes
 from minifw.core.modes import autocast_down
 from minifw.core.op import Op
+from minifw.ops.joining import pad
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
+
+ROW_MULTIPLE = 8  # halves in 16 bytes
+SMALLEST_PADDED_PRODUCT = 2**28  # multiplications; below this, the copies cost more than they save
 
 
 class Matmul(Op):
@@ -95,8 +99,27 @@ def _suits_blas(x: Layout, *, as_rows: bool) -> bool:
     return folded is not None and folded.matrix_order() is not None
 
 
+def _gains_from_padding(a: Layout, b: Layout) -> bool:
+    *batch, inner, columns = b.shape
+    is_odd = bool(inner % ROW_MULTIPLE or columns % ROW_MULTIPLE)
+    return is_odd and not batch and a.numel * columns >= SMALLEST_PADDED_PRODUCT
+
+
+def _padded_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """An odd size, such as a vocabulary's, would keep the product off the fast tensor-core path."""
+    inner, columns = (-size % ROW_MULTIPLE for size in b.shape)
+    whole = product(
+        pad(a, (0, inner)) if inner else a,
+        pad(b.mT, (0, inner, 0, columns)).mT,
+        None if bias is None else pad(bias, (0, columns)),
+    )
+    return whole[..., : b.shape[1]].contiguous()
+
+
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """`Matmul`, after copying any operand whose strides BLAS could not follow."""
+    if a.dtype in dtypes.HALVES and _gains_from_padding(a._layout, b._layout):
+        return _padded_product(a, b, bias)
     if not _suits_blas(a._layout, as_rows=b.ndim == 2):
         a = a.contiguous()
     if not _suits_blas(b._layout, as_rows=False):

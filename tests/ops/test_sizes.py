@@ -75,3 +75,20 @@ def test_attention_over_partial_tiles(name, keys, device):
         return [out, *library.autograd.grad(out, inputs, upstream)]
 
     assert_same_as_torch(scenario, device)
+
+
+@pytest.mark.parametrize(("inner", "columns"), [(16, 5), (5, 16), (3, 9)])
+def test_a_padded_product_is_the_plain_one(inner, columns, device, monkeypatch):
+    shapes = (2, 3, inner), (columns, inner), (columns,), (2, 3, columns)
+    *inputs, upstream = (minifw.randint(-3, 4, shape).bfloat16().to(device) for shape in shapes)
+    leaves = [x.requires_grad_() for x in inputs]
+
+    def step():
+        out = minifw.nn.functional.linear(*leaves)
+        assert out.is_contiguous()
+        return [out.detach(), *minifw.autograd.grad(out, leaves, upstream)]
+
+    plain = step()
+    monkeypatch.setattr("minifw.ops.matmul.SMALLEST_PADDED_PRODUCT", 0)
+    for padded in (step(), minifw.compile(step)()):
+        assert all(map(minifw.equal, padded, plain))
