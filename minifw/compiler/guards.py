@@ -75,17 +75,22 @@ def _quickened(guard: Guard) -> Guard:
 class Guards:
     def __init__(self, guards: Sequence[Guard]) -> None:
         self._guards = list(guards)
-        self._columns = list(zip(*map(_quickened, guards), strict=True))[:4] or [()] * 4
+        by_reader: dict[Any, list[Any]] = {}
+        for guard in guards:
+            read, holder, key, expected, _ = _quickened(guard)
+            by_reader.setdefault(read, []).append((holder, key, expected, guard))
+        self._columns = [(read, *zip(*rows, strict=True)) for read, rows in by_reader.items()]
 
     def __len__(self) -> int:
         return len(self._guards)
 
     def first_failure(self) -> str | None:
-        """The path of something that changed. Comparing by identity keeps the loop in C."""
-        reads, holders, keys, expected = self._columns
-        found = map(operator.call, reads, holders, keys)
-        try:
-            suspects = list(itertools.compress(self._guards, map(operator.is_not, found, expected)))
-        except LookupError:
-            suspects = self._guards
+        """The path of something that changed. Comparing by identity keeps the loops in C."""
+        suspects: list[Guard] = []
+        for read, holders, keys, expected, guards in self._columns:
+            differs = map(operator.is_not, map(read, holders, keys), expected)
+            try:
+                suspects += itertools.compress(guards, differs)
+            except LookupError:
+                suspects += guards
         return next((guard.path for guard in suspects if not guard.holds()), None)
