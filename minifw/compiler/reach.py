@@ -19,6 +19,7 @@ import io
 import operator
 import random
 import sys
+import threading
 import types
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -47,9 +48,9 @@ WRAPPED: dict[type, tuple[str, ...]] = {
 }
 
 
-def _is_library(module: str | None) -> bool:
+def _is_library(module: object) -> bool:
     """Whether a module's code is known to keep no state that matters to a step."""
-    name = module or ""
+    name = str(module)
     if name.startswith(("minifw.models", "minifw.cli")):
         return False
     package = name.partition(".")[0]
@@ -179,6 +180,8 @@ class Reach:
             self._visit_tensor(value, path)
         elif isinstance(value, np.ndarray):
             self._visit_array(value, path)
+        elif isinstance(value, random.SystemRandom | threading.local):
+            self.unguardable.append(f"{path}, whose state is hidden")
         elif _is_random_source(value):
             self._note_random_source(value, path)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):

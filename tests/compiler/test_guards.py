@@ -160,6 +160,12 @@ CANNOT_BE_REPLAYED = {
     "random": ("random.seed(0)", "return x * random.random()", "draws .* from random"),
     "numpy.random": ("", "return x * np.random.rand()", "draws .* from numpy"),
     "own source": ("r = np.random.default_rng(0)", "return x * r.random()", "draws .* from r"),
+    "entropy": ("r = random.SystemRandom()", "return x * r.randrange(1, 2)", "r, whose state"),
+    "per thread": (
+        "import threading; t = threading.local(); t.k = 2",
+        "return x * t.k",
+        "t, whose",
+    ),
     "new Generator": ("", "return minifw.rand(3, generator=minifw.Generator())", "a Generator"),
     "seeding": ("", "minifw.manual_seed(1); return minifw.rand(3)", "seeds a generator"),
     "state": ("h = minifw.ones(8)", "global h; h = h * x[0]; return h", "uses h and then"),

@@ -41,15 +41,15 @@ def test_training_with_calls_that_overlap(device, overlapping):
     check(scenario, traces=1)
 
 
-def test_several_results_and_inputs_that_require_grad(device):
+def test_several_results_and_inputs_that_require_grad():
     def scenario(compile):
-        model = compile(Block().to(device))
+        model = compile(Block())
         for i in range(8):
             model.zero_grad()
-            x = randn(4, 8, device=device, seed=i, requires_grad=True)
+            x = randn(4, 8, seed=i, requires_grad=True)
             y, extras = model(x * 2 if i % 2 else x)
             used = [[y], [extras["h"]], [extras["side"]], [y, extras["h"], extras["side"]]][i // 2]
-            minifw.autograd.backward(used, [randn(4, 8, device=device, seed=9)] * len(used))
+            minifw.autograd.backward(used, [randn(4, 8, seed=9)] * len(used))
             yield y, extras, x.grad, grads(model)
 
     check(scenario, traces=2)

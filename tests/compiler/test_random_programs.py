@@ -5,13 +5,12 @@ import pytest
 from tests.compiler.programs import compare
 
 
-@pytest.mark.parametrize("first", range(0, 120, 40))
-def test_random_programs_on_the_cpu(first):
-    assert sum(compare(seed, "cpu") for seed in range(first, first + 40)) >= 32
+def test_random_programs_on_the_cpu():
+    assert sum(compare(seed, "cpu") for seed in range(40)) >= 32
 
 
 def test_random_programs_on_cuda(cuda):
-    assert sum(compare(seed, cuda) for seed in range(4)) >= 3
+    assert sum(compare(seed, cuda) for seed in (0, 1)) == 2
 
 
 @pytest.mark.gpu

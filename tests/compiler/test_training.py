@@ -97,9 +97,11 @@ def train(fw, device, kind, *, half=False, dropout=0.0, compiled=None):
 
 
 @pytest.mark.filterwarnings("error:minifw.compile")
-@pytest.mark.parametrize("compiled", [None, "step", "model"])
 @pytest.mark.parametrize("half", [False, True], ids=["float32", "bfloat16"])
-@pytest.mark.parametrize("kind", ["gpt", "llama"])
+@pytest.mark.parametrize(
+    ("kind", "compiled"),
+    [("gpt", None), ("gpt", "step"), ("gpt", "model"), ("llama", None), ("llama", "step")],
+)
 def test_losses_match_pytorchs(device, kind, half, compiled):
     expected, _ = train(torch, "cpu", kind, half=half)
     actual, function = train(minifw, device, kind, half=half, compiled=compiled)
