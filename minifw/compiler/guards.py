@@ -79,7 +79,9 @@ class Guards:
         for guard in guards:
             read, holder, key, expected, _ = _quickened(guard)
             by_reader.setdefault(read, []).append((holder, key, expected, guard))
-        self._columns = [(read, *zip(*rows, strict=True)) for read, rows in by_reader.items()]
+        self._columns: list[Any] = [
+            (read, *zip(*rows, strict=True)) for read, rows in by_reader.items()
+        ]
 
     def __len__(self) -> int:
         return len(self._guards)
