@@ -57,7 +57,7 @@ class Program:
             feed_bytes += rounded(slot.nbytes)
         own = [slot for slot in graph.results if slot.origin is Origin.STEP]
         for slot in (*arguments, *own):
-            self._homes[slot] = Buffer(backend, slot.nbytes), 0
+            self._homes[slot] = Buffer(slot.backend, slot.nbytes), 0
         self._buffers = list(dict.fromkeys(buffer for buffer, _ in self._homes.values()))
 
         self._offsets: dict[Slot | Node, int] = {}  # in the arena; a node's is its workspace's
@@ -102,7 +102,7 @@ class Program:
     def storage(self, slot: Slot) -> Storage:
         """The latest run's memory for a slot. While it is held, later runs use other memory."""
         owner, pointer = self._homes[slot][0].owner, self.address(slot) - slot.first_byte
-        return Storage(self.backend, slot.first_byte + slot.nbytes, owner, pointer)
+        return Storage(slot.backend, slot.first_byte + slot.nbytes, owner, pointer)
 
     def run(self, arguments: Mapping[Slot, int], outside: list[int]) -> None:
         """Run with the arguments at these addresses, and with `self.outside` at these."""
@@ -113,7 +113,7 @@ class Program:
                 del self._captures[next(iter(self._captures))]
             self._captures[addresses] = backend.capture(self._launches(outside))
         for slot, source in arguments.items():
-            backend.copy(self.address(slot), source, slot.nbytes)
+            slot.backend.copy(self.address(slot), source, slot.nbytes)
         if self._feeds:
             for slot, read in self._feeds.items():
                 start = self._homes[slot][1]

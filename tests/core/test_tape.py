@@ -216,10 +216,10 @@ def test_memory_stays_flat_over_training(without_collector):
             optimizer.step()
         return tracemalloc.get_traced_memory()[0]
 
-    memory_after(200)  # Python's own free lists fill up first
     tracemalloc.start()
     try:
-        before, after = memory_after(50), memory_after(200)
+        before = memory_after(1000)  # Python's own free lists fill up first
+        after = memory_after(200)
     finally:
         tracemalloc.stop()
     assert after - before < 200 * 200  # far less per step than one leaked tensor takes
