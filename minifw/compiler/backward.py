@@ -74,13 +74,15 @@ class CompiledBackward(Record):
                 "create_graph=True cannot reach into a compiled function from outside. "
                 "Take the gradient inside the function, or leave it uncompiled."
             )
-        if any(output in self.history.inner_outputs for output, _ in self.hooks):
+        return self.history.backward(self.unpack(), grads, needs)
+
+    def check_whole(self, output: int) -> None:
+        if output in self.history.inner_outputs:
             raise RuntimeError(
-                "a hook or retain_grad is on a result of a compiled function that another of its "
-                "results depends on, so it would miss part of its gradient. "
+                "a hook, retain_grad or autograd.grad is on a result of a compiled function that "
+                "another of its results depends on, so it would miss part of its gradient. "
                 "Compute the later result outside the function, or leave it uncompiled."
             )
-        return self.history.backward(self.unpack(), grads, needs)
 
 
 class History:

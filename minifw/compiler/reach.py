@@ -270,9 +270,9 @@ class Reach:
         for owner in kind.__mro__:
             slots = (n for n, x in vars(owner).items() if type(x) is types.MemberDescriptorType)
             self._unnamed += (Attribute(attribute_of, value, name, path) for name in slots)
-        if not kind.__dictoffset__:
+        attributes = getattr(value, "__dict__", None) if kind.__dictoffset__ else None
+        if attributes is None:
             return
-        attributes = vars(value)
         self._guard(size_of, attributes, None, f"the attributes of {path}")
         libraries = [own_attributes(x) for x in kind.__mro__ if _is_library(x.__module__)]
         for name in attributes:

@@ -206,9 +206,6 @@ class Tracer:
 
         def launch(node: Node) -> None:
             inputs, outputs = list(map(tensor_at, node.inputs)), list(map(tensor_at, node.outputs))
-            for index, place in enumerate(node.inputs):
-                if any(_is_other_name(place, written) for written in node.writes):
-                    inputs[index] = inputs[index].clone()
             node.op.run(node.writes[0].slot.backend, inputs, outputs, node.settings)
 
         try:
@@ -224,13 +221,6 @@ class Tracer:
         finally:
             for storage, slot in alive:
                 storage.owner, storage.pointer = storage_of(slot).owner, storage_of(slot).pointer
-
-
-def _is_other_name(value: Any, written: Place) -> bool:
-    """The op that made the node could not see that the two overlap, as it does in eager mode."""
-    if type(value) is not Place or value.slot is written.slot:
-        return False
-    return value.slot.writes is written.slot.writes
 
 
 def _is_watched(output: Tensor | None) -> bool:

@@ -70,6 +70,7 @@ def _fit(grad: Tensor, layout: Layout) -> Tensor:
 
 def _apply_hooks(record: Record, grads: list[Tensor | None]) -> None:
     for output, hook in record.hooks:
+        record.check_whole(output)
         grad = grads[output]
         if grad is not None and (changed := hook(grad)) is not None:
             if (changed.shape, changed.dtype) != (grad.shape, grad.dtype):
@@ -116,13 +117,13 @@ def run_backward(
         if record not in stop:
             _apply_hooks(record, grads)
         for output, grad in enumerate(grads):
-            if grad is None:
-                continue
             if targets is None:
-                if isinstance(record, Leaf) and record.accumulates:
+                if grad is not None and isinstance(record, Leaf) and record.accumulates:
                     record.accumulate(grad)
             elif (record, output) in targets:
-                found[record, output] = grad
+                record.check_whole(output)
+                if grad is not None:
+                    found[record, output] = grad
         needs = [is_needed(edge) for edge in record.edges]
         if record in stop or not any(needs):
             return

@@ -72,6 +72,9 @@ class Record:
         """A gradient per input from a gradient per output. None stands for zero."""
         raise NotImplementedError
 
+    def check_whole(self, output: int) -> None:
+        """Raise if only part of this output's gradient would arrive here, for someone to see."""
+
     def unpack(self) -> dict[Any, Any]:
         if self.saved is None:
             raise RuntimeError(

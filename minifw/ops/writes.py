@@ -79,7 +79,7 @@ def _check_fits(op: str, target: Tensor, shape: Sequence[int]) -> None:
 
 def _clashes(target: Tensor, source: TensorLike) -> bool:
     """Whether a kernel could overwrite part of `source` before it has read that part."""
-    if not isinstance(source, TensorBase) or source._storage is not target._storage:
+    if not isinstance(source, TensorBase) or source._storage.writes is not target._storage.writes:
         return False
     if (source._layout, source._offset) == (target._layout, target._offset):
         return False

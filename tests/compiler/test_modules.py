@@ -144,6 +144,8 @@ def test_what_cannot_reach_inside_raises():
     with pytest.raises(RuntimeError, match="create_graph=True cannot reach"):
         grad(f(x)[1], x, create_graph=True)
     h, loss = f(x)
+    with pytest.raises(RuntimeError, match="miss part of its gradient"):
+        grad(loss + h.sum(), h)
     h.retain_grad()
     with pytest.raises(RuntimeError, match="miss part of its gradient"):
         loss.backward()
