@@ -6,7 +6,9 @@
 #include <cstring>
 #include <vector>
 
-struct Dim { unsigned x, y; };
+struct Dim {
+  unsigned x, y;
+};
 extern "C" {
 Dim threadIdx, blockIdx, blockDim, gridDim;
 alignas(16) char shared_memory[100 << 10];

@@ -9,7 +9,9 @@
 #define __grid_constant__
 #define __shared__ static
 
-struct Dim { unsigned x, y; };
+struct Dim {
+  unsigned x, y;
+};
 
 // Defined in scheduler.cpp, which is loaded first.
 extern "C" {
@@ -55,12 +57,16 @@ template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 inline void* dynamic_shared() { return shared_memory; }
 inline void wait_for_copies() {}
 inline void copy_async(void* target, const void* source, bool valid) {
-  struct alignas(16) Chunk { char bytes[16]; };
+  struct alignas(16) Chunk {
+    char bytes[16];
+  };
   *static_cast<Chunk*>(target) = valid ? *static_cast<const Chunk*>(source) : Chunk{};
 }
 
 template <bool TRANSPOSED> void load_tiles(unsigned (&tiles)[4], const void* row) {
-  struct alignas(16) Row { unsigned short at[8]; };
+  struct alignas(16) Row {
+    unsigned short at[8];
+  };
   static Row rows[32];
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   rows[lane] = *static_cast<const Row*>(row);

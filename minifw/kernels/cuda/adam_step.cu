@@ -24,7 +24,8 @@ KERNEL(THREADS) {
 
   const Settings settings = *args.settings;
   const Value shrink = 1 - settings.lr * settings.decay, decay = settings.decay, eps = settings.eps;
-  const Value mean_rate = 1 - settings.beta1, beta2 = settings.beta2, square_rate = 1 - settings.beta2;
+  const Value mean_rate = 1 - settings.beta1, beta2 = settings.beta2,
+              square_rate = 1 - settings.beta2;
   const Value step_size = args.corrections[tensor].step_size;
   const Value spread_scale = args.corrections[tensor].spread_scale;
 

@@ -9,9 +9,9 @@
 #include "scalar.cuh"
 #include "tensor_core.cuh"
 
-constexpr int TILE = 64;         // queries or keys
-constexpr int GROUP = 32;        // keys that are shuffled among themselves
-constexpr int PAD = 8;           // halves at the end of a shared row, against bank conflicts
+constexpr int TILE = 64;   // queries or keys
+constexpr int GROUP = 32;  // keys that are shuffled among themselves
+constexpr int PAD = 8;     // halves at the end of a shared row, against bank conflicts
 constexpr int PITCH = HEAD + PAD;
 constexpr float LOG2_E = 1.4426950408889634f;
 
@@ -19,7 +19,8 @@ using Rows = Half[TILE][PITCH];
 using HeadSums = float[HEAD / 8][4];  // a warp's 16 x HEAD
 using Scores = float[GROUP / 8][4];   // a warp's 16 x GROUP
 
-// One (length, HEAD) matrix. Its row stride is a constant, so rows are reached by immediate offsets.
+// One (length, HEAD) matrix. Its row stride is a constant, so rows are reached by immediate
+// offsets.
 template <int64 ROW_STRIDE> struct Head {
   Half* start;
   INLINE Half* operator[](int row) const { return start + row * ROW_STRIDE; }
@@ -63,7 +64,9 @@ INLINE float& score(Scores& scores, int half, int i) { return scores[i / 2][2 * 
 template <bool SHUFFLED, class Source>
 INLINE void fetch(Rows& rows, const Source& head, int first, int length) {
   constexpr int CHUNKS = HEAD / 8, TURNS = TILE * CHUNKS / THREADS;
-  const auto shuffled = [](int row) { return SHUFFLED ? (row & 33) | (row & 6) << 2 | (row & 24) >> 2 : row; };
+  const auto shuffled = [](int row) {
+    return SHUFFLED ? (row & 33) | (row & 6) << 2 | (row & 24) >> 2 : row;
+  };
   const int top = threadIdx.x / CHUNKS, column = threadIdx.x % CHUNKS * 8;
   const Source from{head[first + top] + column};
   Half* to = &rows[shuffled(top)][column];
@@ -81,7 +84,8 @@ INLINE void load_down(uint32 (&tiles)[4], const Half (&rows)[TILE][WIDTH], int t
 }
 template <bool TRANSPOSED, int WIDTH>
 INLINE void load_across(uint32 (&tiles)[4], const Half (&rows)[TILE][WIDTH], int top, int left) {
-  load_tiles<TRANSPOSED>(tiles, &rows[top + lane() % 8 + lane() / 16 * 8][left + lane() / 8 % 2 * 8]);
+  load_tiles<TRANSPOSED>(tiles,
+                         &rows[top + lane() % 8 + lane() / 16 * 8][left + lane() / 8 % 2 * 8]);
 }
 
 // scores += a @ (the group of `rows` from `top`, columns `left` to `left` + 16).T
@@ -121,7 +125,8 @@ INLINE void mask(Scores& scores, int query, int warp_query, int key, int keys) {
   if (exists(key + GROUP - 1, keys) && !(CAUSAL && key + GROUP > warp_query)) return;
   EACH(half, 2) {
     const int limit = CAUSAL ? minimum(keys, query + own_row(half) + 1) : keys;
-    EACH(i, 8) if (i >= limit - key - own_keys()) score(scores, half, i) = lowest<float>();
+    EACH(i, 8)
+      if (i >= limit - key - own_keys()) score(scores, half, i) = lowest<float>();
   }
 }
 
@@ -129,7 +134,9 @@ template <class Combine> INLINE float across_quad(float value, Combine combine) 
   value = combine(value, __shfl_xor_sync(~0u, value, 1));
   return combine(value, __shfl_xor_sync(~0u, value, 2));
 }
-INLINE float quad_sum(float value) { return across_quad(value, [](float x, float y) { return x + y; }); }
+INLINE float quad_sum(float value) {
+  return across_quad(value, [](float x, float y) { return x + y; });
+}
 
 // Whether dropout keeps each of the thread's eight keys in one row.
 struct Kept {
@@ -141,7 +148,9 @@ struct Kept {
     const uint64 row = uint64(head) * uint32(problem.queries) + query;
     if (DROPS) draws = philox.block(row * uint32(problem.keys / 8) + (key + own_keys()) / 8);
   }
-  INLINE bool operator[](int i) const { return !DROPS || draws[i / 2] << (i % 2 ? 0 : 16) >= threshold; }
+  INLINE bool operator[](int i) const {
+    return !DROPS || draws[i / 2] << (i % 2 ? 0 : 16) >= threshold;
+  }
 };
 
 // Write the warp's rows. Neighbours swap a pair of values, so that each store fills a sector.
@@ -150,14 +159,15 @@ INLINE void store_rows(const Target& head, const HeadSums& sums, int first, int 
                        float top_scale, float bottom_scale) {
   const bool odd = lane() % 2;
   const Target to{head[first + own_row(0)] + 8 * odd + (lane() & 2) * 2};
-  EACH(half, 2) EACH(pair, HEAD / 16) {
-    const float scale = half ? bottom_scale : top_scale;
-    const float *left = &sums[2 * pair][2 * half], *right = &sums[2 * pair + 1][2 * half];
-    const uint32 in_left = pack_pair<Half>(left[0] * scale, left[1] * scale);
-    const uint32 in_right = pack_pair<Half>(right[0] * scale, right[1] * scale);
-    const uint32 swapped = __shfl_xor_sync(~0u, odd ? in_left : in_right, 1);
-    const Pack<uint32, 2> four = {{odd ? swapped : in_left, odd ? in_right : swapped}};
-    if (exists(first + own_row(half), length))
-      *reinterpret_cast<Pack<uint32, 2>*>(to[8 * half] + 16 * pair) = four;
-  }
+  EACH(half, 2)
+    EACH(pair, HEAD / 16) {
+      const float scale = half ? bottom_scale : top_scale;
+      const float *left = &sums[2 * pair][2 * half], *right = &sums[2 * pair + 1][2 * half];
+      const uint32 in_left = pack_pair<Half>(left[0] * scale, left[1] * scale);
+      const uint32 in_right = pack_pair<Half>(right[0] * scale, right[1] * scale);
+      const uint32 swapped = __shfl_xor_sync(~0u, odd ? in_left : in_right, 1);
+      const Pack<uint32, 2> four = {{odd ? swapped : in_left, odd ? in_right : swapped}};
+      if (exists(first + own_row(half), length))
+        *reinterpret_cast<Pack<uint32, 2>*>(to[8 * half] + 16 * pair) = four;
+    }
 }

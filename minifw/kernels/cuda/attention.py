@@ -14,7 +14,7 @@ from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda import cudnn_attention
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
-from minifw.kernels.cuda.shaping import ceil_div, dropout_fields
+from minifw.kernels.shaping import ceil_div, dropout_fields
 
 THREADS, TILE, PAD = 128, 64, 8  # as in attention.cuh
 HEAD_SIZES, LONGEST = (16, 32, 64), 256

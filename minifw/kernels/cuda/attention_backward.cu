@@ -5,8 +5,8 @@
 // Needs   what forward needs, and at most LONGEST queries
 //
 // One block owns a whole head, so it needs no atomics and repeats bit for bit. For each tile of
-// keys it sums grad_k and grad_v in registers while the queries stream past. Between tiles, grad_q's
-// float32 sums wait in `carried`, where each thread meets only what it wrote itself.
+// keys it sums grad_k and grad_v in registers while the queries stream past. Between tiles,
+// grad_q's float32 sums wait in `carried`, where each thread meets only what it wrote itself.
 #include "attention.cuh"
 
 struct Args {
@@ -47,7 +47,8 @@ INLINE void prepare_rows(Shared& shared, const Args& args, uint32 head, int tile
       shift = args.log_total[int64(head) * queries + row] * LOG2_E;
       EACH(part, HEAD / (4 * WIDTH)) {
         const int column = (4 * part + lane() % 4) * WIDTH;
-        const auto x = load<float, WIDTH>(grad[row] + column), y = load<float, WIDTH>(out[row] + column);
+        const auto x = load<float, WIDTH>(grad[row] + column),
+                   y = load<float, WIDTH>(out[row] + column);
         EACH(i, WIDTH) flow += x[i] * y[i];
       }
     }
@@ -90,14 +91,15 @@ KERNEL(THREADS, 3) {
     HeadSums grad_k = {}, grad_v = {};
     for (int query = CAUSAL ? tile : 0; query < queries; query += TILE, stage ^= 1) {
       const bool is_last_query = query + TILE >= queries, on_diagonal = CAUSAL && query == tile;
-      Pack<float, 4>* carried = args.carried + (int64(head) * tiles + query / TILE) * (TILE * HEAD / 4) + threadIdx.x;
+      Pack<float, 4>* carried =
+          args.carried + (int64(head) * tiles + query / TILE) * (TILE * HEAD / 4) + threadIdx.x;
       HeadSums grad_q;
       EACH(part, HEAD / 8) {
         const auto sums = tile == 0 ? Pack<float, 4>{} : carried[part * THREADS];
         EACH(i, 4) grad_q[part][i] = sums[i];
       }
       wait_for_copies();
-      __syncthreads();  // this stage has arrived, and everyone is done with the other and the squares
+      __syncthreads();  // this stage has arrived; the other and the squares are free
       if (!is_last_query) fetch_queries(stage ^ 1, query + TILE);
       else if (!is_last_tile) fetch_queries(stage ^ 1, CAUSAL ? tile + TILE : 0);
 
@@ -129,8 +131,11 @@ KERNEL(THREADS, 3) {
       }
       if (on_diagonal || is_last_tile) {
         store_rows(args.grad_q.at(head, heads), grad_q, query, queries, scale, scale);
-      } else EACH(part, HEAD / 8) {
-        carried[part * THREADS] = {{grad_q[part][0], grad_q[part][1], grad_q[part][2], grad_q[part][3]}};
+      } else {
+        EACH(part, HEAD / 8) {
+          const float* four = grad_q[part];
+          carried[part * THREADS] = {{four[0], four[1], four[2], four[3]}};
+        }
       }
 
       __syncthreads();  // the squares are whole, and everyone is done with these keys and values

@@ -66,7 +66,8 @@ KERNEL(THREADS, 4) {
         const float shrink = fast_exp2(peak[half] * scale - shift);
         peak[half] = highest;
         total[half] *= shrink;
-        EACH(part, HEAD / 8) EACH(i, 2) out[part][2 * half + i] *= shrink;
+        EACH(part, HEAD / 8)
+          EACH(i, 2) out[part][2 * half + i] *= shrink;
         const Kept kept(philox, problem, head, query + own_row(half), key);
         EACH(i, 8) {
           const float weight = fast_exp2(score(scores, half, i) * scale - shift);

@@ -7,9 +7,9 @@
 
 #include "elements.cuh"
 
-#define KERNEL(...) \
+#define KERNEL(...)                                         \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) \
-  KERNEL_NAME(const __grid_constant__ Args args)
+      KERNEL_NAME(const __grid_constant__ Args args)
 
 union Word {  // an operand of a formula
   void* pointer;

@@ -20,11 +20,13 @@ KERNEL(THREADS) {
   const int64 target = args.target[row];
   const Value grad = convert<Value>(args.grad[row]);
   const Value peak = args.statistics[2 * row], log_total = args.statistics[2 * row + 1];
-  const Value spread = Value(args.smoothing) / args.width, on_target = 1 - Value(args.smoothing) + spread;
+  const Value spread = Value(args.smoothing) / args.width,
+              on_target = 1 - Value(args.smoothing) + spread;
   EACH_COLUMN(column, args.width) {
     auto x = load<Value, VECTOR>(args.logits + start + column);
     EACH(i, VECTOR) {
-      const Value error = fast_exp(x[i] - peak - log_total) - (column + i == target ? on_target : spread);
+      const Value error =
+          fast_exp(x[i] - peak - log_total) - (column + i == target ? on_target : spread);
       x[i] = target == args.ignore ? 0 : grad * error;
     }
     store(args.out + start + column, x);

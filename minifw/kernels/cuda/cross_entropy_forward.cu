@@ -27,7 +27,8 @@ KERNEL(THREADS) {
   Value loss = 0;
   if (target != args.ignore && args.check.passes(target, args.width)) {
     loss = row.peak - convert<Value>(logits[target]);
-    if (smoothing != 0) loss = (1 - smoothing) * loss + smoothing * (row.peak - row.sum / args.width);
+    if (smoothing != 0)
+      loss = (1 - smoothing) * loss + smoothing * (row.peak - row.sum / args.width);
     loss += log_total;
   }
   args.losses[own_row()] = loss;

@@ -12,8 +12,12 @@ using int32 = int;
 using int64 = long long;
 using float32 = float;
 using float64 = double;
-struct float16 { uint16 bits; };
-struct bfloat16 { uint16 bits; };
+struct float16 {
+  uint16 bits;
+};
+struct bfloat16 {
+  uint16 bits;
+};
 struct Absent {};  // the type of an optional operand that is not there
 
 #define INLINE __device__ __forceinline__
@@ -54,11 +58,11 @@ template <class Half> INLINE uint32 pack_pair(float low, float high) {
   uint32 pair;
   if constexpr (same<Half, bfloat16>)
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 #else
-  if constexpr (same<Half, bfloat16>) return to_bfloat16(low).bits | uint32(to_bfloat16(high).bits) << 16;
+  if constexpr (same<Half, bfloat16>)
+    return to_bfloat16(low).bits | uint32(to_bfloat16(high).bits) << 16;
   else return to_float16(low).bits | uint32(to_float16(high).bits) << 16;
 #endif
 }

@@ -10,15 +10,8 @@ from minifw.core.backend import Plan, Signature
 from minifw.core.formula import Formula
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
-from minifw.kernels.cuda.shaping import (
-    THREADS,
-    ceil_div,
-    index_type,
-    strides_fields,
-    tensors_of,
-    vector_width,
-)
-from minifw.kernels.shaping import map_dimensions
+from minifw.kernels.cuda.shaping import THREADS, index_type, strides_fields, vector_width
+from minifw.kernels.shaping import ceil_div, map_dimensions, tensors_of
 from minifw.kernels.source import number_line, step_lines
 
 

@@ -16,13 +16,14 @@ struct Args {
 template <class T, int N> INLINE void add_atomically(T* address, const Pack<T, N>& values) {
 #if __CUDA_ARCH__ >= 900
   if constexpr (same<T, float> && N == 4) {
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-                 :: "l"(address), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(values[0]),
+                 "f"(values[1]), "f"(values[2]), "f"(values[3])
                  : "memory");
     return;
   }
 #endif
-  if constexpr (BACKWARD) EACH(i, N) atomicAdd(address + i, values[i]);
+  if constexpr (BACKWARD)
+    EACH(i, N) atomicAdd(address + i, values[i]);
 }
 
 KERNEL(THREADS) {

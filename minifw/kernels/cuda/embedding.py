@@ -8,13 +8,8 @@ from typing import Any
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
-from minifw.kernels.cuda.shaping import (
-    THREADS,
-    all_contiguous,
-    ceil_div,
-    index_type,
-    vector_width,
-)
+from minifw.kernels.cuda.shaping import THREADS, index_type, vector_width
+from minifw.kernels.shaping import all_contiguous, ceil_div
 
 
 def _launcher(

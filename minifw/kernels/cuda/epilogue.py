@@ -9,16 +9,8 @@ from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.reduce import ColumnSums
-from minifw.kernels.cuda.shaping import (
-    THREADS,
-    WARP,
-    all_contiguous,
-    ceil_div,
-    dropout_fields,
-    index_type,
-    value_type,
-    vector_width,
-)
+from minifw.kernels.cuda.shaping import THREADS, WARP, index_type, value_type, vector_width
+from minifw.kernels.shaping import all_contiguous, ceil_div, dropout_fields
 
 BLOCKS_PER_MULTIPROCESSOR = 24  # several waves, so that the last, partial one matters little
 

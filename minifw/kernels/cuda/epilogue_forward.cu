@@ -27,6 +27,7 @@ KERNEL(THREADS) {
   const auto bias = load<Value, VECTOR>(args.bias + Index(first) % Index(args.width));
   EACH(i, VECTOR) values[i] = activate(present<Bias> ? values[i] + bias[i] : values[i]);
   Dropout<Value, DROPS>(args.dropout).apply(values, first);
-  if (present<Residual>) EACH(i, VECTOR) values[i] += residual[i];
+  if (present<Residual>)
+    EACH(i, VECTOR) values[i] += residual[i];
   store(args.out + first, values);
 }

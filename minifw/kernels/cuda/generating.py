@@ -8,11 +8,8 @@ from typing import Any
 from minifw.core import dtypes
 from minifw.core.backend import Plan, Signature
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
-from minifw.kernels.cuda.shaping import (
-    THREADS,
-    ceil_div,
-    value_type,
-)
+from minifw.kernels.cuda.shaping import THREADS, value_type
+from minifw.kernels.shaping import ceil_div
 
 
 def plan_arange(backend: CudaBackend, signature: Signature) -> Plan:

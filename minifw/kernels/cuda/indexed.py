@@ -5,13 +5,8 @@ from __future__ import annotations
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
-from minifw.kernels.cuda.shaping import (
-    THREADS,
-    ceil_div,
-    index_type,
-    merged,
-    strides_fields,
-)
+from minifw.kernels.cuda.shaping import THREADS, index_type, strides_fields
+from minifw.kernels.shaping import ceil_div, merged
 
 
 def _plan(backend: CudaBackend, signature: Signature, values: Layout, *, gathers: bool) -> Plan:

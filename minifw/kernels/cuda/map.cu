@@ -28,6 +28,8 @@ KERNEL(THREADS) {
   Index offsets[OPERANDS];
   args.strides.locate(global_thread(), offsets);
   READS
-  EACH(lane, VECTOR) { STEPS }
+  EACH(lane, VECTOR) {
+    STEPS
+  }
   WRITES
 }

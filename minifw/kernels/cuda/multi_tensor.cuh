@@ -2,7 +2,9 @@
 // is uploaded and a graph can replay it. A block takes one CHUNK of one tensor.
 #pragma once
 
-template <int N> struct Width { static constexpr int value = N; };
+template <int N> struct Width {
+  static constexpr int value = N;
+};
 
 struct Tensors {
   int64 first_block[CAPACITY];  // ascending; unused entries hold the number of blocks
@@ -26,7 +28,8 @@ struct Tensors {
     EACH(turn, CHUNK / (THREADS * VECTOR)) {
       const int64 index = start + (turn * THREADS + threadIdx.x) * VECTOR;
       if (index + VECTOR <= size) work(index, Width<VECTOR>{});
-      else for (int64 single = index; single < size; ++single) work(single, Width<1>{});
+      else
+        for (int64 single = index; single < size; ++single) work(single, Width<1>{});
     }
   }
 };

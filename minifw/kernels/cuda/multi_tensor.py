@@ -11,13 +11,8 @@ from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.reduce import ColumnSums
-from minifw.kernels.cuda.shaping import (
-    THREADS,
-    ceil_div,
-    value_type,
-    vector_width,
-)
-from minifw.kernels.shaping import pair_up
+from minifw.kernels.cuda.shaping import THREADS, value_type, vector_width
+from minifw.kernels.shaping import ceil_div, pair_up
 
 CAPACITY = 64  # tensors per launch: with four lists, the arguments stay under 4 KB
 CHUNK = 4096  # elements per block

@@ -9,17 +9,8 @@ from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.reduce import ColumnSums
-from minifw.kernels.cuda.shaping import (
-    THREADS,
-    WARP,
-    all_contiguous,
-    ceil_div,
-    dropout_fields,
-    next_power_of_two,
-    tensors_of,
-    value_type,
-    vector_width,
-)
+from minifw.kernels.cuda.shaping import THREADS, WARP, next_power_of_two, value_type, vector_width
+from minifw.kernels.shaping import all_contiguous, ceil_div, dropout_fields, tensors_of
 
 ELEMENTS_PER_THREAD = 16  # backward holds six arrays of this length in registers
 MOST_THREADS = 1024

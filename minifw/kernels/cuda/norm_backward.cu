@@ -37,34 +37,38 @@ KERNEL(THREADS, BLOCKS_PER_MULTIPROCESSOR) {
     const int64 start = row * WIDTH;
     const bool active = row >= 0;
     Values n[PACKS] = {}, g[PACKS] = {}, total[PACKS];
-    EACH(pack, PACKS) if (active && in_row(pack)) {
-      n[pack] = load<Value, VECTOR>(args.h + start + column_of(pack));
-      g[pack] = load<Value, VECTOR>(args.grad + start + column_of(pack));
-      total[pack] = load<Value, VECTOR>(args.grad_h + start + column_of(pack));
-    }
+    EACH(pack, PACKS)
+      if (active && in_row(pack)) {
+        n[pack] = load<Value, VECTOR>(args.h + start + column_of(pack));
+        g[pack] = load<Value, VECTOR>(args.grad + start + column_of(pack));
+        total[pack] = load<Value, VECTOR>(args.grad_h + start + column_of(pack));
+      }
     const Value inverse_deviation = normalise(n, args.eps);
 
     Value sum = 0, projection = 0;
-    EACH(pack, PACKS) if (active && in_row(pack)) {
-      const auto weight = load<Value, VECTOR>(args.weight + column_of(pack), 1);
-      EACH(i, VECTOR) {
-        weight_sums[pack][i] += g[pack][i] * n[pack][i];
-        shift_sums[pack][i] += g[pack][i];
-        g[pack][i] *= weight[i];
-        sum += g[pack][i];
-        projection += g[pack][i] * n[pack][i];
+    EACH(pack, PACKS)
+      if (active && in_row(pack)) {
+        const auto weight = load<Value, VECTOR>(args.weight + column_of(pack), 1);
+        EACH(i, VECTOR) {
+          weight_sums[pack][i] += g[pack][i] * n[pack][i];
+          shift_sums[pack][i] += g[pack][i];
+          g[pack][i] *= weight[i];
+          sum += g[pack][i];
+          projection += g[pack][i] * n[pack][i];
+        }
       }
-    }
     const Value mean = RMS ? 0 : row_sum(sum) * (Value(1) / WIDTH);
     projection = row_sum(projection) * (Value(1) / WIDTH);
 
-    EACH(pack, PACKS) if (active && in_row(pack)) {
-      EACH(i, VECTOR) total[pack][i] += inverse_deviation * (g[pack][i] - mean - n[pack][i] * projection);
-      store(args.grad_residual + start + column_of(pack), total[pack]);
-      dropout.apply(total[pack], start + column_of(pack));
-      store(args.grad_x + start + column_of(pack), total[pack]);
-      EACH(i, VECTOR) bias_sums[pack][i] += total[pack][i];
-    }
+    EACH(pack, PACKS)
+      if (active && in_row(pack)) {
+        EACH(i, VECTOR)
+          total[pack][i] += inverse_deviation * (g[pack][i] - mean - n[pack][i] * projection);
+        store(args.grad_residual + start + column_of(pack), total[pack]);
+        dropout.apply(total[pack], start + column_of(pack));
+        store(args.grad_x + start + column_of(pack), total[pack]);
+        EACH(i, VECTOR) bias_sums[pack][i] += total[pack][i];
+      }
   }
 
   EACH(pack, PACKS) {

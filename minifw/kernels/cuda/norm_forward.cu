@@ -33,23 +33,27 @@ KERNEL(THREADS) {
 
   // All loads come before the first store, which the compiler must assume could alias them.
   Values h[PACKS] = {}, branch[PACKS];
-  EACH(pack, PACKS) if (active && in_row(pack)) {
-    h[pack] = load<Value, VECTOR>(args.residual + start + column_of(pack));
-    branch[pack] = load<Value, VECTOR>(args.x + start + column_of(pack));
-  }
-  EACH(pack, PACKS) if (present<X> && active && in_row(pack)) {
-    const auto bias = load<Value, VECTOR>(args.bias + column_of(pack));
-    if (present<Bias>) EACH(i, VECTOR) branch[pack][i] += bias[i];
-    dropout.apply(branch[pack], start + column_of(pack));
-    EACH(i, VECTOR) h[pack][i] = as_stored<H>(h[pack][i] + branch[pack][i]);
-    store(args.h + start + column_of(pack), h[pack]);
-  }
+  EACH(pack, PACKS)
+    if (active && in_row(pack)) {
+      h[pack] = load<Value, VECTOR>(args.residual + start + column_of(pack));
+      branch[pack] = load<Value, VECTOR>(args.x + start + column_of(pack));
+    }
+  EACH(pack, PACKS)
+    if (present<X> && active && in_row(pack)) {
+      const auto bias = load<Value, VECTOR>(args.bias + column_of(pack));
+      if (present<Bias>)
+        EACH(i, VECTOR) branch[pack][i] += bias[i];
+      dropout.apply(branch[pack], start + column_of(pack));
+      EACH(i, VECTOR) h[pack][i] = as_stored<H>(h[pack][i] + branch[pack][i]);
+      store(args.h + start + column_of(pack), h[pack]);
+    }
 
   normalise(h, args.eps);
-  EACH(pack, PACKS) if (active && in_row(pack)) {
-    const auto weight = load<Value, VECTOR>(args.weight + column_of(pack), 1);
-    const auto shift = load<Value, VECTOR>(args.shift + column_of(pack));
-    EACH(i, VECTOR) h[pack][i] = h[pack][i] * weight[i] + shift[i];
-    store(args.out + start + column_of(pack), h[pack]);
-  }
+  EACH(pack, PACKS)
+    if (active && in_row(pack)) {
+      const auto weight = load<Value, VECTOR>(args.weight + column_of(pack), 1);
+      const auto shift = load<Value, VECTOR>(args.shift + column_of(pack));
+      EACH(i, VECTOR) h[pack][i] = h[pack][i] * weight[i] + shift[i];
+      store(args.out + start + column_of(pack), h[pack]);
+    }
 }

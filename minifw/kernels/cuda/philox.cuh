@@ -13,12 +13,14 @@ struct Philox {
   INLINE Philox() : seed(0), call(0) {}
 
   INLINE Pack<uint32, 4> block(uint64 index) const {
-    Pack<uint32, 4> words = {{uint32(index), uint32(index >> 32), uint32(call), uint32(call >> 32)}};
+    Pack<uint32, 4> words = {
+        {uint32(index), uint32(index >> 32), uint32(call), uint32(call >> 32)}};
     EACH(round, 10) {
       const uint64 p = 0xD2511F53ull * words[0], q = 0xCD9E8D57ull * words[2];
       const uint32 key0 = uint32(seed) + round * 0x9E3779B9u;
       const uint32 key1 = uint32(seed >> 32) + round * 0xBB67AE85u;
-      words = {{uint32(q >> 32) ^ words[1] ^ key0, uint32(q), uint32(p >> 32) ^ words[3] ^ key1, uint32(p)}};
+      words = {{uint32(q >> 32) ^ words[1] ^ key0, uint32(q), uint32(p >> 32) ^ words[3] ^ key1,
+                uint32(p)}};
     }
     return words;
   }
@@ -44,7 +46,8 @@ template <class Value, bool ENABLED> struct Dropout {
   template <int N> INLINE void apply(Pack<Value, N>& values, int64 first) const {
     if constexpr (ENABLED) {
       const auto words = philox.block(first / 8);
-      const uint64 low = words[0] | uint64(words[1]) << 32, high = words[2] | uint64(words[3]) << 32;
+      const uint64 low = words[0] | uint64(words[1]) << 32, high = words[2] | uint64(words[3])
+                                                                                  << 32;
       EACH(i, N) {
         const int place = N == 8 ? i : (first & (8 - N)) + i;
         const uint32 draw = (place & 4 ? high : low) >> 16 * (N >= 4 ? i & 3 : place & 3) & 0xffff;

@@ -43,21 +43,24 @@ struct Tiles {
   INLINE int left(int tile) const { return tile % across * TILE_COLUMNS; }
 };
 
-#define EACH_TILE(tile, turn) for (int tile = blockIdx.x, turn = 0; tile < tiles.count; tile += gridDim.x, ++turn)
+#define EACH_TILE(tile, turn) \
+  for (int tile = blockIdx.x, turn = 0; tile < tiles.count; tile += gridDim.x, ++turn)
 
 INLINE void feed(Shared& shared, const Args& args, const Tiles& tiles) {
   uint32 filled = 0;
-  EACH_TILE(tile, turn) for (int step = 0; step < tiles.depth_steps; ++step, ++filled) {
-    Stage& stage = shared.stages[filled % STAGES];
-    Barrier& full = shared.stage_full[filled % STAGES];
-    shared.stage_free[filled % STAGES].wait(filled / STAGES - 1);
-    full.arrive_expecting(sizeof(Stage));
-    copy_box(stage.a, args.a, tiles.top(tile), step * DEPTH, full);
-    EACH(box, TILE_COLUMNS / 64) {
-      const int column = tiles.left(tile) + 64 * box, depth = step * DEPTH;
-      copy_box(stage.b[box], args.b, B_BY_ROWS ? depth : column, B_BY_ROWS ? column : depth, full);
+  EACH_TILE(tile, turn)
+    for (int step = 0; step < tiles.depth_steps; ++step, ++filled) {
+      Stage& stage = shared.stages[filled % STAGES];
+      Barrier& full = shared.stage_full[filled % STAGES];
+      shared.stage_free[filled % STAGES].wait(filled / STAGES - 1);
+      full.arrive_expecting(sizeof(Stage));
+      copy_box(stage.a, args.a, tiles.top(tile), step * DEPTH, full);
+      EACH(box, TILE_COLUMNS / 64) {
+        const int column = tiles.left(tile) + 64 * box, depth = step * DEPTH;
+        copy_box(stage.b[box], args.b, B_BY_ROWS ? depth : column, B_BY_ROWS ? column : depth,
+                 full);
+      }
     }
-  }
 }
 
 INLINE void multiply(Shared& shared, const Tiles& tiles, int thread) {
@@ -70,10 +73,13 @@ INLINE void multiply(Shared& shared, const Tiles& tiles, int thread) {
       shared.stage_full[used % STAGES].wait(used / STAGES);
       const uint64 a = operand_at(stage.a[first_row], 0), b = operand_at(stage.b, BOX_BYTES);
       open_products();
-      EACH(part, DEPTH / 16) EACH(side, 2) {
-        const int a_bytes = 32 * part, b_bytes = 2 * side * BOX_BYTES + (B_BY_ROWS ? 64 : 1) * a_bytes;
-        start_product<Half, B_BY_ROWS>(sums[side], a + a_bytes / 16, b + b_bytes / 16, step > 0 || part > 0);
-      }
+      EACH(part, DEPTH / 16)
+        EACH(side, 2) {
+          const int a_bytes = 32 * part,
+                    b_bytes = 2 * side * BOX_BYTES + (B_BY_ROWS ? 64 : 1) * a_bytes;
+          start_product<Half, B_BY_ROWS>(sums[side], a + a_bytes / 16, b + b_bytes / 16,
+                                         step > 0 || part > 0);
+        }
       finish_products(sums);  // meanwhile the other warpgroup keeps the tensor cores busy
       if (thread % 32 == 0) shared.stage_free[used % STAGES].arrive();
     }
@@ -82,7 +88,9 @@ INLINE void multiply(Shared& shared, const Tiles& tiles, int thread) {
       uint32 quarters[4];
       const float* eight = &sums[square / 8][square % 8 * 8];
       EACH(i, 4) quarters[i] = pack_pair<Half>(eight[2 * i], eight[2 * i + 1]);
-      store_tiles(&shared.product[thread / 32 * 16 + thread % 16][16 * square + thread % 32 / 16 * 8], quarters);
+      store_tiles(
+          &shared.product[thread / 32 * 16 + thread % 16][16 * square + thread % 32 / 16 * 8],
+          quarters);
     }
     shared.product_full.arrive();
   }
@@ -93,14 +101,17 @@ INLINE void apply_formula(Shared& shared, const Args& args, const Tiles& tiles, 
   constexpr int WARPS = TEAM / 32;
   const auto address = [&](int operand, int row, int column) {
     const bool is_matrix = MATRICES >> operand & 1;
-    return static_cast<Half*>(args.operands[operand].pointer) + (is_matrix ? row * args.columns : 0) + column;
+    return static_cast<Half*>(args.operands[operand].pointer) +
+           (is_matrix ? row * args.columns : 0) + column;
   };
   EACH_TILE(tile, turn) {
     const int top = tiles.top(tile), left = tiles.left(tile), across = thread % 32 * VECTOR;
-    EACH(operand, INPUTS) if (MATRICES >> operand & 1) EACH(line, 2) {
-      const int row = top + thread / 2, column = left + (thread % 2 * 2 + line) * 64;
-      if (row < args.rows && column < args.columns) prefetch(address(operand, row, column));
-    }
+    EACH(operand, INPUTS)
+      if (MATRICES >> operand & 1)
+        EACH(line, 2) {
+          const int row = top + thread / 2, column = left + (thread % 2 * 2 + line) * 64;
+          if (row < args.rows && column < args.columns) prefetch(address(operand, row, column));
+        }
     shared.product_full.wait(turn);
     const int height = left + across < args.columns ? minimum(TILE_ROWS, int(args.rows) - top) : 0;
 #pragma unroll 1
@@ -109,14 +120,19 @@ INLINE void apply_formula(Shared& shared, const Args& args, const Tiles& tiles, 
       EACH(i, AT_ONCE) {
         const int down = minimum(first + i * WARPS, height - 1);
         loaded[i][0] = load<Half, VECTOR>(&shared.product[down][across]);
-        EACH(operand, INPUTS) if (TENSORS >> operand & 1)
-          loaded[i][operand] = load<Half, VECTOR>(address(operand, top + down, left + across));
+        EACH(operand, INPUTS)
+          if (TENSORS >> operand & 1)
+            loaded[i][operand] = load<Half, VECTOR>(address(operand, top + down, left + across));
       }
       EACH(i, AT_ONCE) {
         Pack<float, VECTOR> results[OPERANDS];
-        EACH(lane, VECTOR) { STEPS }
-        if (first + i * WARPS < height) EACH(operand, OPERANDS) if (operand >= INPUTS)
-          store(address(operand, top + first + i * WARPS, left + across), results[operand]);
+        EACH(lane, VECTOR) {
+          STEPS
+        }
+        if (first + i * WARPS < height)
+          EACH(operand, OPERANDS)
+            if (operand >= INPUTS)
+              store(address(operand, top + first + i * WARPS, left + across), results[operand]);
       }
     }
     shared.product_free.arrive();

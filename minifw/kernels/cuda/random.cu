@@ -41,6 +41,7 @@ KERNEL(THREADS) {
   uint64 draws[PER_BLOCK];
   EACH(i, PER_BLOCK) draws[i] = halves[i * BITS / 64] >> (i * BITS % 64) & ~0ull >> (64 - BITS);
   EACH(i, PER_BLOCK) {
-    if (first + i < args.count) args.out[first + i] = sample<DISTRIBUTION>(draws, i, args.parameters);
+    if (first + i < args.count)
+      args.out[first + i] = sample<DISTRIBUTION>(draws, i, args.parameters);
   }
 }

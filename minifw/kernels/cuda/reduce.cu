@@ -21,7 +21,9 @@ constexpr int AT_ONCE = 8;  // loads in flight per thread
 using Totals = Pack<T, VECTOR>;
 
 INLINE T combine(T x, T y) { return COMBINE; }
-INLINE void fold(Totals& total, const Totals& more) { EACH(i, VECTOR) total[i] = combine(total[i], more[i]); }
+INLINE void fold(Totals& total, const Totals& more) {
+  EACH(i, VECTOR) total[i] = combine(total[i], more[i]);
+}
 
 KERNEL(THREADS) {
   __shared__ Totals totals[THREADS];
@@ -38,11 +40,13 @@ KERNEL(THREADS) {
     const Index end = minimum(args.length, (blockIdx.y + 1) * args.stretch);
     for (Index first = blockIdx.y * args.stretch + lane; first < end; first += AT_ONCE * lanes) {
       Pack<X, VECTOR> loaded[AT_ONCE];
-      EACH(turn, AT_ONCE) if (first + turn * lanes < end) {
-        args.folded.locate(first + turn * lanes, offset);
-        loaded[turn] = load<X, VECTOR>(args.x + start[0] + offset[0]);
-      }
-      EACH(turn, AT_ONCE) if (first + turn * lanes < end) fold(total, load<T, VECTOR>(loaded[turn].at));
+      EACH(turn, AT_ONCE)
+        if (first + turn * lanes < end) {
+          args.folded.locate(first + turn * lanes, offset);
+          loaded[turn] = load<X, VECTOR>(args.x + start[0] + offset[0]);
+        }
+      EACH(turn, AT_ONCE)
+        if (first + turn * lanes < end) fold(total, load<T, VECTOR>(loaded[turn].at));
     }
   }
 

@@ -11,13 +11,12 @@ from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.shaping import (
     WARP,
-    ceil_div,
     index_type,
-    merged,
     next_power_of_two,
     strides_fields,
     vector_width,
 )
+from minifw.kernels.shaping import ceil_div, merged
 
 REDUCE_THREADS = 512
 ELEMENTS_PER_THREAD = 8  # fewer, and threads mostly wait for each other

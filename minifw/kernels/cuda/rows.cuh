@@ -27,13 +27,15 @@ template <class T> INLINE T row_sum(T value) {
 }
 
 // Add up, column by column, what the block's rows hold, and write one row of partial sums.
-template <class T, int N> INLINE void store_column_sums(T* address, Pack<T, N> sums, bool in_range) {
+template <class T, int N>
+INLINE void store_column_sums(T* address, Pack<T, N> sums, bool in_range) {
   __shared__ Pack<T, N> shared[THREADS];
   __syncthreads();
   shared[threadIdx.x] = sums;
   __syncthreads();
   if (row_in_block() > 0 || !in_range) return;
-  EACH(row, ROWS_PER_BLOCK - 1) EACH(i, N) sums[i] += shared[(row + 1) * ROW_THREADS + threadIdx.x][i];
+  EACH(row, ROWS_PER_BLOCK - 1)
+    EACH(i, N) sums[i] += shared[(row + 1) * ROW_THREADS + threadIdx.x][i];
   store(address, sums);
 }
 template <class T, int N> INLINE void store_column_sums(Absent*, Pack<T, N>, bool) {}

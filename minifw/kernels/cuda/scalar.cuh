@@ -87,7 +87,9 @@ template <class T> INLINE T silu_slope(T x) {
   return gate * (1 + x * (1 - gate));
 }
 
-template <class T> INLINE T normal_cdf(T x) { return T(0.5) * (1 + erf(x * T(0.7071067811865476))); }
+template <class T> INLINE T normal_cdf(T x) {
+  return T(0.5) * (1 + erf(x * T(0.7071067811865476)));
+}
 template <class T> INLINE T gelu(T x) { return x * normal_cdf(x); }
 template <class T> INLINE T gelu_slope(T x) {
   return normal_cdf(x) + x * fast_exp(T(-0.5) * x * x) * T(0.3989422804014327);

@@ -7,10 +7,7 @@ from collections.abc import Iterable, Sequence
 from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT
 from minifw.core.layout import Layout
-from minifw.kernels.shaping import all_contiguous, ceil_div, dropout_fields, merged, tensors_of
 from minifw.kernels.source import Type
-
-__all__ = ["all_contiguous", "ceil_div", "dropout_fields", "merged", "tensors_of"]
 
 THREADS = 256
 WARP = 32

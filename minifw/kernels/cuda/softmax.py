@@ -8,14 +8,8 @@ from typing import Any
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
-from minifw.kernels.cuda.shaping import (
-    THREADS,
-    WARP,
-    all_contiguous,
-    ceil_div,
-    value_type,
-    vector_width,
-)
+from minifw.kernels.cuda.shaping import THREADS, WARP, value_type, vector_width
+from minifw.kernels.shaping import all_contiguous, ceil_div
 
 WIDEST_FOR_A_WARP = 1024
 

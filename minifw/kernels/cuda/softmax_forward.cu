@@ -16,7 +16,8 @@ KERNEL(THREADS) {
   const Value log_total = log(row.total), inverse_total = 1 / row.total;
   EACH_COLUMN(column, width) {
     auto x = load<Value, VECTOR>(args.x + start + column);
-    EACH(i, VECTOR) x[i] = LOG ? x[i] - row.peak - log_total : fast_exp(x[i] - row.peak) * inverse_total;
+    EACH(i, VECTOR)
+      x[i] = LOG ? x[i] - row.peak - log_total : fast_exp(x[i] - row.peak) * inverse_total;
     store(args.out + start + column, x);
   }
 }
