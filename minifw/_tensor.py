@@ -414,6 +414,7 @@ class Tensor(TensorBase):
 
     as_strided = views.as_strided
     chunk = views.chunk
+    diagonal = views.diagonal
     expand = views.expand
     expand_as = views.expand_as
     flatten = views.flatten
@@ -425,10 +426,12 @@ class Tensor(TensorBase):
     select = views.select
     split = views.split
     squeeze = views.squeeze
+    swapaxes = views.swapaxes
     t = views.t
     transpose = views.transpose
     unbind = views.unbind
     unflatten = views.unflatten
+    unfold = views.unfold
     unsqueeze = views.unsqueeze
     view = views.view
     view_as = views.view_as

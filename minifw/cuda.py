@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from minifw.core.backend import backend_for
+from minifw.core.backend import backend_for, open_backends
 from minifw.core.device import DeviceLike
 from minifw.core.state import interrupt_trace
 from minifw.ops.random import manual_seed as _seed_default_generator
@@ -88,5 +88,6 @@ def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
 
 def empty_cache() -> None:
     """Give unused pooled memory back to the driver."""
-    if is_available():
-        _runtime(None).release_unused()
+    for backend in open_backends():
+        if backend.device.type == "cuda":
+            _runtime(backend.device).release_unused()

@@ -14,7 +14,7 @@ from minifw.compiler.guards import size_of
 from minifw.compiler.reach import Reach
 from minifw.compiler.tracing import Trace
 from minifw.core.generator import default_generator
-from minifw.core.storage import Storage
+from minifw.core.storage import Storage, overlap_unseen
 from minifw.core.tape import Leaf
 
 SHARED_MEMORY = "an argument shares memory with another tensor that the step uses"
@@ -47,6 +47,11 @@ def _in_arguments(trace: Trace) -> Iterator[str]:
     if any(disguise.was_changed for disguise in trace.disguises):
         yield "it changes an argument's history, hooks, attributes or `.data`"
     yield from (SHARED_MEMORY for _ in storages_to_pin(trace))
+    real = {slot: slot.storage for slot in list(trace.tracer.slots.values()) if slot.storage}
+    real.update((disguise.slot, disguise.tensor._storage) for disguise in trace.disguises)
+    written = [storage for slot, storage in real.items() if trace.tracer.graph.writers[slot]]
+    if overlap_unseen(written, real.values()):
+        yield "it writes to memory that two of its tensors share through NumPy"
 
 
 def _in_python_state(trace: Trace) -> Iterator[str]:

@@ -7,8 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from minifw.compiler.graph import Node, Origin, Slot
+from minifw.compiler.graph import Node, Slot
 from minifw.core.backend import Plan
+
+BAD_INDEX_FLAG = object()
 
 
 def waits_of(
@@ -29,20 +31,22 @@ def waits_of(
     last_writer: dict[Any, int] = {}
     readers: defaultdict[Any, list[int]] = defaultdict(list)
     ancestors: list[int] = []  # per step, a bit for itself and all that it waits for
-    loose_ends: set[int] = set()  # steps that nothing waits for yet
     waits = []
     for index, (node, plan) in enumerate(steps):
         read = {part for x in node.reads for part in regions(x.slot, x.slot.nbytes)}
         written = {part for x in node.writes for part in regions(x.slot, x.slot.nbytes)}
         written.update(regions(node, plan.workspace))
+        # Checks may run beside each other, like readers, but not beside an op that heeds them.
+        if node.op.checks_indices:
+            read.add(BAD_INDEX_FLAG)
+        if node.op.heeds_bad_indices:
+            written.add(BAD_INDEX_FLAG)
         earlier = {last_writer[part] for part in read | written if part in last_writer}
         for part in written:
             earlier.update(readers.pop(part, ()))
             last_writer[part] = index
         for part in read - written:
             readers[part].append(index)
-        if any(place.slot.origin is Origin.OUTSIDE for place in node.writes):
-            earlier |= loose_ends  # an update must see any bad index that came before it
 
         direct, reached = [], 0
         for other in sorted(earlier, reverse=True):
@@ -50,6 +54,5 @@ def waits_of(
                 direct.append(other)
                 reached |= ancestors[other]
         ancestors.append(reached | 1 << index)
-        loose_ends = loose_ends - earlier | {index}
         waits.append(direct)
     return waits

@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from minifw._tensor import Tensor
 from minifw.compiler.arena import Arena, rounded
 from minifw.compiler.graph import Graph, Node, Origin, Place, Slot
 from minifw.compiler.ordering import waits_of
 from minifw.core.backend import Backend, Launch, Plan
 from minifw.core.dtypes import Array
 from minifw.core.storage import Storage
+from minifw.core.tensor_base import wrap
+from minifw.ops.elementwise import COPY
 
 CACHED_CAPTURES = 4  # a capture has its addresses baked in, and a few sets of them may take turns
 
@@ -104,22 +107,29 @@ class Program:
         owner, pointer = self._homes[slot][0].owner, self.address(slot) - slot.first_byte
         return Storage(slot.backend, slot.first_byte + slot.nbytes, owner, pointer)
 
-    def run(self, arguments: Mapping[Slot, int], outside: list[int]) -> None:
-        """Run with the arguments at these addresses, and with `self.outside` at these."""
+    def run(self, arguments: Mapping[Slot, Tensor], outside: list[int]) -> None:
+        """Run on these arguments, with `self.outside` at these addresses."""
         backend = self.backend
         addresses = (*map(Buffer.reclaim, self._buffers), *outside)
         if addresses not in self._captures:
             if len(self._captures) == CACHED_CAPTURES:
                 del self._captures[next(iter(self._captures))]
             self._captures[addresses] = backend.capture(self._launches(outside))
-        for slot, source in arguments.items():
-            slot.backend.copy(self.address(slot), source, slot.nbytes)
+        for slot, tensor in arguments.items():
+            _copy(self._stand_in(slot, tensor), tensor)
         if self._feeds:
             for slot, read in self._feeds.items():
                 start = self._homes[slot][1]
                 self._staging[start : start + slot.nbytes] = read().reshape(-1).view(np.uint8)
             backend.upload(self._feed_buffer.pointer, self._staging)
         self._captures[addresses]()
+
+    def copy_back(self, slot: Slot, argument: Tensor) -> None:
+        _copy(argument, self._stand_in(slot, argument))
+
+    def _stand_in(self, slot: Slot, argument: Tensor) -> Tensor:
+        layout = argument._layout
+        return wrap(self.storage(slot), layout, slot.first_byte // layout.dtype.itemsize)
 
     def _launches(self, outside: list[int]) -> list[Launch]:
         starts: dict[Any, int] = {
@@ -139,6 +149,15 @@ class Program:
             )
             for (node, plan), after in zip(self._steps, self._waits, strict=True)
         ]
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    """Between equal layouts. A few columns of a large tensor must not cost its whole span."""
+    backend, layout = source._storage.backend, source._layout
+    if layout.nbytes > 2 * layout.numel * layout.dtype.itemsize:
+        COPY.run(backend, [source], [target], {})
+    else:
+        backend.copy(target._pointer, source._pointer, layout.nbytes)
 
 
 def _plan_of(node: Node) -> Plan:

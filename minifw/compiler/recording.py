@@ -14,7 +14,7 @@ from minifw.compiler.passes import Report
 from minifw.compiler.program import Program
 from minifw.compiler.trees import Structure, unflatten
 from minifw.core.backend import ALIGNMENT
-from minifw.core.storage import Storage, new_storage
+from minifw.core.storage import BorrowedStorage, Storage, new_storage, overlap_unseen
 from minifw.core.tape import Leaf
 from minifw.core.tensor_base import wrap
 
@@ -93,6 +93,7 @@ class Recording:
         program = self.program
         self._outside = {slot.storage for slot in program.outside}
         self._overwritten = {slot.storage for slot in program.outside if slot in program.written}
+        self._borrows = BorrowedStorage in map(type, self._outside)
         self._counted_outside = [slot for slot in program.outside if slot in self.counted]
         self._leaves = {use.owner for use in self.grads}
         self._read_grads = [use for use in self.grads if use.expected is not UNCHANGED]
@@ -121,6 +122,10 @@ class Recording:
         if not self._overwritten.isdisjoint(storages.values()):
             return True
         written = [storages[slot] for slot in self.program.written.intersection(storages)]
+        if self._borrows or BorrowedStorage in map(type, storages.values()):
+            everything = [*storages.values(), *filter(None, self._outside)]
+            if overlap_unseen([*written, *filter(None, self._overwritten)], everything):
+                return True
         counts = Counter(storages.values() if written else ())
         return any(storage in self._outside or counts[storage] > 1 for storage in written)
 
@@ -140,14 +145,14 @@ class Recording:
             if use.result is not UNCHANGED:
                 use.leaf(tensors).stored_grad = None  # frees its buffer, unless the caller kept it
         program.run(
-            {slot: tensors[number]._pointer for slot, number in self.arguments.items()},
+            {slot: tensors[number] for slot, number in self.arguments.items()},
             [storages[slot].pointer for slot in program.outside],
         )
         for slot in self._counted_outside:
             storages[slot].writes[0] += 1
         for slot, number in self.arguments.items():
             if slot in program.written:
-                program.backend.copy(tensors[number]._pointer, program.address(slot), slot.nbytes)
+                program.copy_back(slot, tensors[number])
             if slot in self.counted:
                 tensors[number]._count_write()
         return storages

@@ -51,6 +51,7 @@ class Backend(ABC):
 
     device: device
     runs_references = False  # whether NumPy can read this device's pointers
+    raises_late = False  # whether a bad index is only raised at the next wait
     arena_slack = 0  # bytes worth spending so that independent launches can overlap
     planners: Mapping[str, Callable[[Any, Signature], Plan | None]] = {}
 
@@ -102,3 +103,7 @@ def backend_for(where: DeviceLike | None) -> Backend:
             module = importlib.import_module(f"minifw.kernels.{exact.type}")
             _backends[exact] = module.open_backend(exact)
     return _backends[exact]
+
+
+def open_backends() -> list[Backend]:
+    return list(_backends.values())

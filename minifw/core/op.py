@@ -52,14 +52,23 @@ class Rule:
         return self.function(**{name: values[name] for name in self.names})
 
 
+def _only_into_given_outputs(op: Op, *inputs: Any, **settings: Any) -> Any:
+    """The shape rule of an op that works in place, or that the compiler makes out of others."""
+    raise TypeError(f"{op.name} must be given its outputs.")
+
+
 class Op:
-    infer: Callable[..., Any]
+    infer: Callable[..., Any] = _only_into_given_outputs
     reference: Callable[..., Any] | None = None
     definition: Callable[..., Any] | None = None
     gradients: Callable[..., Any] | None = None
 
     outputs: tuple[str, ...] = ("out",)
     statistics: tuple[str, ...] = ()  # outputs that only serve backward, and have no gradient
+
+    # On a GPU, a bad index only sets a flag. These keep its setters and readers in order.
+    checks_indices = False
+    heeds_bad_indices = False
 
     # What the compiler may assume of the op's kernels, so as to drop casts and copies beside it.
     reads_any_float: tuple[str, ...] = ()  # inputs that may arrive in a narrower float type

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,25 @@ class Storage:
         self.owner = owner
         self.pointer = pointer
         self.writes = [0]  # a list, so that two Storages over the same bytes can share the count
+
+
+class BorrowedStorage(Storage):
+    """A NumPy array's memory. Unlike ours, it may overlap other storages."""
+
+    __slots__ = ()
+
+
+def overlap_unseen(written: Collection[Storage], others: Collection[Storage]) -> bool:
+    """Whether a write to one storage could change another, by way of NumPy."""
+    borrowed = [storage for storage in others if type(storage) is BorrowedStorage]
+    return any(
+        one is not other
+        and one.backend is other.backend
+        and max(one.pointer, other.pointer)
+        < min(one.pointer + one.nbytes, other.pointer + other.nbytes)
+        for one in written
+        for other in (others if type(one) is BorrowedStorage else borrowed)
+    )
 
 
 def new_storage(backend: Backend, nbytes: int) -> Storage:

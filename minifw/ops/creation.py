@@ -15,7 +15,7 @@ from minifw.core.dtypes import Array, Number
 from minifw.core.layout import Layout, as_ints
 from minifw.core.op import Op
 from minifw.core.state import interrupt_trace, state
-from minifw.core.storage import Storage
+from minifw.core.storage import BorrowedStorage
 from minifw.core.tensor_base import TensorBase, allocate, wrap
 from minifw.ops.elementwise import COPY, TensorLike, as_operand, check_representable
 
@@ -32,16 +32,17 @@ class Options(TypedDict, total=False):
 
 
 def blank(
-    size: Sequence[Any],
+    sizes: Sequence[Any],
     default: dtypes.dtype,
     like: Tensor | None = None,
     *,
     dtype: dtypes.dtype | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
+    size: Sequence[int] = (),
 ) -> Tensor:
     """Unwritten memory. What the options leave open is taken from `like`."""
-    shape = as_ints(size)
+    shape = as_ints(sizes or size)
     if min(shape, default=0) < 0:
         raise RuntimeError(f"cannot create a tensor with a negative dimension: {shape}.")
     if not isinstance(dtype, dtypes.dtype | None):
@@ -187,7 +188,9 @@ def from_numpy(ndarray: Array) -> Tensor:
     layout = Layout(element, ndarray.shape, tuple(s // element.itemsize for s in ndarray.strides))
     first_byte = ndarray[(slice(0, 1),) * ndarray.ndim + (...,)].reshape(1).view(np.uint8)
     memory = np.lib.stride_tricks.as_strided(first_byte, (layout.nbytes,), (1,))
-    return wrap(Storage(backend_for("cpu"), layout.nbytes, memory, memory.ctypes.data), layout)
+    return wrap(
+        BorrowedStorage(backend_for("cpu"), layout.nbytes, memory, memory.ctypes.data), layout
+    )
 
 
 def _flat_items(data: Any) -> list[Any]:

@@ -213,9 +213,6 @@ class FusionGroup(Op):
         super().__init__()
         self.kernel = "map"
 
-    def infer(self, *inputs: Any, formula: Formula) -> Layout:
-        raise NotImplementedError("a fusion group takes over the outputs of the ops it replaces")
-
 
 FUSION_GROUP = FusionGroup()
 

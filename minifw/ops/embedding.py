@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Embedding(Op):
+    checks_indices = True
+
     def infer(self, table: Layout, ids: Layout, *, padding: int) -> Layout:
         return Layout.dense(table.dtype, (*ids.shape, table.shape[1]))
 
@@ -32,6 +35,7 @@ class Embedding(Op):
 class EmbeddingBackward(Op):
     """Add each row of `grad` to the row of the table that its id names, except row `padding`."""
 
+    checks_indices = True
     reads_any_float = ("grad",)
 
     def infer(self, grad: Layout, ids: Layout, *, rows: int, padding: int) -> Layout:
@@ -57,5 +61,5 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     rows = weight.shape[0]
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise IndexError(f"embedding: padding_idx {padding_idx} is out of range for {rows} rows.")
-    padding = -1 if padding_idx is None else padding_idx % rows
+    padding = -1 if padding_idx is None else operator.index(padding_idx) % rows
     return EMBEDDING(weight.contiguous(), input.contiguous(), padding=padding)

@@ -30,6 +30,8 @@ def _coordinates(index: Array, dim: int, size: int, caller: str) -> tuple[Array,
 class Gather(Op):
     """out[i][j] = x[i][index[i][j]] for dim 1. `caller` is the name that a bad index blames."""
 
+    checks_indices = True
+
     def infer(self, x: Layout, index: Layout, *, dim: int, caller: str) -> Layout:
         return Layout.dense(x.dtype, index.shape)
 
@@ -45,6 +47,8 @@ class Gather(Op):
 
 class ScatterInto(Op):
     """x[i][index[i][j]] = (or +=) source[i][j] for dim 1, in place. `x` must be contiguous."""
+
+    checks_indices = True
 
     def infer(self, x: Layout, index: Layout, source: Layout, **settings: Any) -> Layout:
         return x

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ def _picked(op: str, values: Tensor, target: Tensor, ignored: Tensor) -> Tensor:
 class CrossEntropy(Op):
     """Each row's loss, from logits whose last dimension is the classes."""
 
+    checks_indices = True
     outputs = ("out", "log_total")
     statistics = ("log_total",)  # each row's maximum, and the log of its sum below that
     reads_any_float = ("logits",)
@@ -156,7 +158,7 @@ def cross_entropy(
         losses = (terms if weight is None else terms * weight).sum(-1)
         return _reduced(op, losses, reduction).to(logits.dtype)
 
-    target = _class_indices(op, input, logits, target)
+    target, ignore_index = _class_indices(op, input, logits, target), operator.index(ignore_index)
     ignored = target == ignore_index
     weights = _class_weights(op, weight, target, ignored)
     smoothing = float(label_smoothing) if weight is None else 0.0

@@ -12,7 +12,6 @@ import numpy as np
 from minifw.core import dtypes
 from minifw.core.backend import Signature
 from minifw.core.dtypes import Array
-from minifw.core.formula import Formula
 from minifw.core.layout import Layout, broadcast_shapes
 from minifw.core.modes import autocast_down
 from minifw.core.op import Op
@@ -76,12 +75,6 @@ class ProductMap(Op):
     """An elementwise formula whose first input is a @ b. Only the compiler makes these, and only
     where a kernel takes them.
     """
-
-    def infer(self, a: Layout, b: Layout, *others: Any, formula: Formula) -> Layout:
-        raise NotImplementedError("it takes over the outputs of the ops that it replaces")
-
-    def definition(self, *inputs: Any, formula: Formula) -> Tensor:
-        raise NotImplementedError("if the kernel declines, the separate ops stay")
 
 
 MATMUL, PRODUCT_MAP = Matmul(), ProductMap()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from minifw.core import dtypes
@@ -34,39 +34,48 @@ class SumOfSquares(Op):
         return stack([(widen(x) ** 2).sum() for x in tensors]).sum()
 
 
-class InPlace(Op):
-    """An op whose outputs are always given."""
+class BadIndexFlag(Op):
+    """Nonzero from when a kernel meets a bad index until that has been raised."""
 
-    def infer(self, *inputs: Layout, **settings: Any) -> Layout:
-        raise NotImplementedError(f"{self.name} only writes in place")
+    heeds_bad_indices = True
 
 
-class ScaleAll(InPlace):
+def committer(like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """Like `Tensor.copy_`, but a step computed from a bad index leaves the target alone."""
+    if not like._storage.backend.raises_late:
+        return lambda target, values: target.copy_(values)
+    is_bad = BAD_INDEX_FLAG(out=like.new_empty((), dtype=dtypes.int64)) != 0
+    return lambda target, values: target.copy_(target.where(is_bad, values))
+
+
+class ScaleAll(Op):
     def definition(self, factor: Tensor, *tensors: Tensor) -> None:
         for x in tensors:
             x.mul_(factor)
 
 
-class CopyAll(InPlace):
+class CopyAll(Op):
     """Cast each input to its output. The compiler gathers the casts of weights into one."""
 
     def definition(self, *tensors: Tensor) -> Sequence[Tensor]:
         return tensors
 
 
-class AdamStep(InPlace):
+class AdamStep(Op):
     """`settings` holds lr, beta1, beta2, eps and weight decay in float64. Then, per parameter:
     itself, its gradient, both moments, its step count and, for AMSGrad, the largest second moment.
     """
+
+    heeds_bad_indices = True
 
     def definition(
         self, settings: Tensor, *tensors: Tensor, decoupled: bool, maximize: bool, amsgrad: bool
     ) -> None:
         lr, beta1, beta2, eps, decay = settings.unbind()
-        stride = 5 + amsgrad
+        stride, commit = 5 + amsgrad, committer(settings)
         for start in range(0, len(tensors), stride):
             parameter, grad, mean, square, step, *peak = tensors[start : start + stride]
-            count = step.add_(1).double()
+            count = commit(step, step + 1).double()
             weights, grad = widen(parameter), widen(-grad if maximize else grad)
             if decoupled:
                 weights = weights * (1 - lr * decay)
@@ -74,15 +83,16 @@ class AdamStep(InPlace):
                 grad = grad + decay * weights
             first = widen(mean) + (1 - beta1) * (grad - mean)
             second = widen(square) * beta2 + (1 - beta2) * grad**2
-            mean.copy_(first)
-            square.copy_(second)
+            commit(mean, first)
+            commit(square, second)
             if amsgrad:
-                second = peak[0].copy_(peak[0].maximum(second))
+                second = commit(peak[0], peak[0].maximum(second))
             spread = second.sqrt() * (1 - beta2**count).rsqrt() + eps
-            parameter.copy_(weights - lr / (1 - beta1**count) * first / spread)
+            commit(parameter, weights - lr / (1 - beta1**count) * first / spread)
 
 
 SUM_OF_SQUARES, SCALE_ALL, COPY_ALL, ADAM_STEP = SumOfSquares(), ScaleAll(), CopyAll(), AdamStep()
+BAD_INDEX_FLAG = BadIndexFlag()
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from minifw.core import dtypes
@@ -18,6 +18,7 @@ from minifw.ops.creation import arange
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
+LayoutRule = Callable[..., Layout]
 Placement = list[tuple[Layout, int]]  # per output: its layout, and its offset from the input's
 
 
@@ -107,6 +108,32 @@ class AsStrided(View):
         return window_of(picture, source, source_start)
 
 
+class Relaid(View):
+    """A layout that `rule` makes from the input's. Unlike `AsStrided`, it speaks of the input's
+    elements and not of their storage, which matters to the gradient when the input is expanded.
+    """
+
+    def infer(self, x: Layout, *, rule: LayoutRule, sizes: Shape) -> Placement:
+        return [(rule(x, *sizes), 0)]
+
+    def grad_x(
+        self, grad: Tensor, layouts: Sequence[Layout], rule: LayoutRule, sizes: Shape
+    ) -> Tensor:
+        dense = Layout.dense(grad.dtype, layouts[0].shape)
+        return _added_into_storage(grad, rule(dense, *sizes), 0, dense.numel).view(dense.shape)
+
+
+def _windows(x: Layout, dim: int, size: int, step: int) -> Layout:
+    shape = _replaced(x.shape, dim, (x.shape[dim] - size) // step + 1)
+    strides = _replaced(x.strides, dim, x.strides[dim] * step)
+    return Layout(x.dtype, (*shape, size), (*strides, x.strides[dim]))
+
+
+def _diagonals(x: Layout) -> Layout:
+    shape, strides = (*x.shape[:-2], min(x.shape[-2:])), (*x.strides[:-2], sum(x.strides[-2:]))
+    return Layout(x.dtype, shape, strides)
+
+
 def _added_into_storage(values: Tensor, layout: Layout, start: int, size: int) -> Tensor:
     picture = values.new_zeros(size)
     if not layout.may_overlap:
@@ -117,7 +144,7 @@ def _added_into_storage(values: Tensor, layout: Layout, start: int, size: int) -
 
 
 RESHAPE, PERMUTE, EXPAND = Reshape(), Permute(), Expand()
-SLICE, SPLIT, AS_STRIDED = Slice(), Split(), AsStrided()
+SLICE, SPLIT, AS_STRIDED, RELAID = Slice(), Split(), AsStrided(), Relaid()
 
 
 def window_of(input: Tensor, layout: Layout, shift: int) -> Tensor:
@@ -129,9 +156,8 @@ def as_strided(
     input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
     layout = Layout(input.dtype, as_ints(size), as_ints(stride))
-    if state.tracer is not None and (
-        storage_offset is not None or layout.extent > input._layout.extent
-    ):
+    stays_inside = input._layout.is_dense and layout.extent <= input._layout.extent
+    if state.tracer is not None and not (stays_inside and storage_offset is None):
         state.tracer.pin(input._storage)
     offset = input._offset if storage_offset is None else storage_offset
     if len(size) != len(stride) or min((*layout.shape, *layout.strides, offset)) < 0:
@@ -254,6 +280,27 @@ def expand(input: Tensor, *sizes: Any) -> Tensor:
 
 def expand_as(input: Tensor, other: Tensor) -> Tensor:
     return expand(input, other.shape)
+
+
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    return transpose(input, axis0, axis1)
+
+
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """Windows of `size` elements, `step` apart. A new last dimension runs along each."""
+    dim, length = size_along("unfold", input, dimension)
+    size, step = as_ints([size, step])
+    if not 0 <= size <= length or step <= 0:
+        raise RuntimeError(f"unfold: windows of {size}, {step} apart, do not fit size {length}.")
+    return RELAID(input, rule=_windows, sizes=(dim, size, step))
+
+
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The diagonal of two dimensions, as a new last one."""
+    if check_dim("diagonal", dim1, input.ndim) == check_dim("diagonal", dim2, input.ndim):
+        raise RuntimeError(f"diagonal: dimensions {dim1} and {dim2} must differ.")
+    matrices = movedim(input, (dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    return RELAID(matrices, rule=_diagonals, sizes=())
 
 
 def size_along(op: str, input: Tensor, dim: int) -> tuple[int, int]:

@@ -79,12 +79,16 @@ def _check_fits(op: str, target: Tensor, shape: Sequence[int]) -> None:
 
 def _clashes(target: Tensor, source: TensorLike) -> bool:
     """Whether a kernel could overwrite part of `source` before it has read that part."""
-    if not isinstance(source, TensorBase) or source._storage.writes is not target._storage.writes:
+    if not isinstance(source, TensorBase) or source._storage.backend is not target._storage.backend:
         return False
-    if (source._layout, source._offset) == (target._layout, target._offset):
+    # While tracing, new storages have no addresses, and only share memory with themselves.
+    have_addresses = source._storage.owner is not None and target._storage.owner is not None
+    if not have_addresses and source._storage.writes is not target._storage.writes:
         return False
-    ends = (x._offset + x._layout.extent for x in (source, target))
-    return max(source._offset, target._offset) < min(ends)
+    if (source._layout, source._pointer) == (target._layout, target._pointer):
+        return False
+    ends = (x._pointer + x._layout.nbytes for x in (source, target))
+    return max(source._pointer, target._pointer) < min(ends)
 
 
 def copy_(target: Tensor, src: TensorLike, non_blocking: bool = False) -> Tensor:

@@ -6,6 +6,8 @@ import numpy as np
 
 from minifw._tensor import Tensor
 from minifw.core.host import feed
+from minifw.ops.creation import zeros_like
+from minifw.ops.multi_tensor import committer
 from minifw.optim.optimizer import BuiltInOptimizer, Group, Params
 
 
@@ -40,21 +42,20 @@ class SGD(BuiltInOptimizer):
         super().__init__(params, defaults)
 
     def _update(self, group: Group, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        backends = {parameter._storage.backend for parameter, _ in pairs}
-        rates = {each: feed(each, lambda: np.array(float(group["lr"]))) for each in backends}
+        examples = {parameter._storage.backend: parameter for parameter, _ in pairs}
+        rates = {each: feed(each, lambda: np.array(float(group["lr"]))) for each in examples}
+        commits = {each: committer(parameter) for each, parameter in examples.items()}
         for parameter, grad in pairs:
+            rate, commit = rates[parameter._storage.backend], commits[parameter._storage.backend]
             direction = -grad if group["maximize"] else grad
             if group["weight_decay"]:
                 direction = direction + group["weight_decay"] * parameter
-            if group["momentum"]:
-                direction = self._with_momentum(group, self.state[parameter], direction)
-            parameter.sub_(direction * rates[parameter._storage.backend])
-
-    @staticmethod
-    def _with_momentum(group: Group, state: dict[str, Tensor], direction: Tensor) -> Tensor:
-        velocity = state.get("momentum_buffer")
-        if velocity is None:
-            velocity = state["momentum_buffer"] = direction.clone()
-        else:
-            velocity.mul_(group["momentum"]).add_(direction, alpha=1 - group["dampening"])
-        return direction + group["momentum"] * velocity if group["nesterov"] else velocity
+            if momentum := group["momentum"]:
+                state = self.state[parameter]
+                if (velocity := state.get("momentum_buffer")) is None:
+                    velocity = state["momentum_buffer"] = commit(zeros_like(direction), direction)
+                else:
+                    share = 1 - group["dampening"]
+                    commit(velocity, (velocity * momentum).add(direction, alpha=share))
+                direction = direction + momentum * velocity if group["nesterov"] else velocity
+            commit(parameter, parameter - direction * rate)

@@ -1,5 +1,7 @@
 """minifw's tensor-core attention against its definition in float64, with the same dropout mask."""
 
+import functools
+
 import pytest
 
 import minifw
@@ -63,6 +65,16 @@ def test_large_scores_do_not_overflow(cuda):
 @pytest.mark.parametrize("size", [64, 128])
 def test_both_sides_of_the_choice_of_cudnn(cuda, length, size):
     assert max(errors(cuda, (2, 3, length, size), length, is_causal=True)) < 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [200, 640, 704, 712])
+@pytest.mark.parametrize("causal", [False, True])
+def test_very_low_scores_give_finite_gradients(cuda, length, causal):
+    q, k, v = (minifw.randn(1, 2, length, 64, device=cuda).bfloat16() for _ in range(3))
+    q[..., 0], k[..., 0] = 1, -960
+    attend = functools.partial(F.scaled_dot_product_attention, is_causal=causal)
+    assert all(x.isfinite().all() for x in values_and_gradients(attend, [q, k, v]))
 
 
 @pytest.mark.gpu

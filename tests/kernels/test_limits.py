@@ -1,12 +1,21 @@
 """Bad indices, huge offsets and a full card."""
 
+import copy
+
 import pytest
 
 import minifw
 from minifw import nn
 from minifw.nn import functional as F
 
+OPTIMIZERS = {
+    "adamw": minifw.optim.AdamW,
+    "amsgrad": lambda weights: minifw.optim.Adam(weights, amsgrad=True),
+    "sgd": lambda weights: minifw.optim.SGD(weights, momentum=0.9, weight_decay=0.1),
+}
 
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
     ("token", "target", "message"),
@@ -17,10 +26,10 @@ from minifw.nn import functional as F
     ],
 )
 def test_a_bad_index_is_named_and_leaves_the_weights_alone(
-    token, target, message, compiled, device
+    token, target, message, compiled, kind, device
 ):
     model = nn.Embedding(5, 4).to(device)
-    optimizer = minifw.optim.AdamW(model.parameters())
+    optimizer = OPTIMIZERS[kind](model.parameters())
 
     def step(tokens, targets):
         optimizer.zero_grad()
@@ -34,13 +43,37 @@ def test_a_bad_index_is_named_and_leaves_the_weights_alone(
 
     run = minifw.compile(step) if compiled else step
     train(0, 0)
-    before = model.weight.detach().clone()
+    train(0, 0)
+    before, state = model.weight.detach().clone(), copy.deepcopy(optimizer.state[model.weight])
     with pytest.raises(IndexError, match=message):
         train(token, target)
     assert minifw.equal(model.weight, before)
-    assert optimizer.state[model.weight]["step"].item() == 1
+    assert all(minifw.equal(x, state[name]) for name, x in optimizer.state[model.weight].items())
     assert train(0, 0) > 0
     assert not minifw.equal(model.weight, before)
+
+
+def test_a_later_bad_index_does_not_stop_an_earlier_update(device):
+    weight = minifw.ones(4, device=device, requires_grad=True)
+    optimizer = minifw.optim.Adam([weight], lr=0.5)
+
+    @minifw.compile
+    def step(table, ids):
+        weight.sum().backward()
+        optimizer.step()
+        return F.embedding(ids, table)
+
+    with pytest.raises(IndexError):
+        step(minifw.ones(2, 2, device=device), minifw.tensor([5], device=device)).tolist()
+    assert weight.tolist() == pytest.approx([0.5] * 4)
+
+
+def test_an_index_setting_must_be_an_integer(device):
+    ids, table = minifw.tensor([1], device=device), minifw.ones(1, 3, device=device)
+    with pytest.raises(TypeError):
+        F.cross_entropy(table, ids, ignore_index=1.0)
+    with pytest.raises(TypeError):
+        F.embedding(ids, table.t(), padding_idx=1.0)
 
 
 @pytest.mark.gpu

@@ -92,3 +92,7 @@ def test_a_padded_product_is_the_plain_one(inner, columns, device, monkeypatch):
     monkeypatch.setattr("minifw.ops.matmul.SMALLEST_PADDED_PRODUCT", 0)
     for padded in (step(), minifw.compile(step)()):
         assert all(map(minifw.equal, padded, plain))
+
+
+def test_a_size_may_be_given_by_keyword():
+    assert minifw.zeros(size=(2, 3)).shape == minifw.randn(size=[2, 3]).shape == (2, 3)

@@ -30,7 +30,8 @@ class CommonSubexpressions(LatePass):
         first: dict[Any, Node] = {}
         versions: Counter[Slot] = Counter()
         for node in graph:
-            if all(graph.producer(place.slot) is node for place in node.writes):
+            is_new_value = all(graph.producer(place.slot) is node for place in node.writes)
+            if is_new_value and not node.op.heeds_bad_indices:
                 key = (
                     node.op,
                     # repr tells 0.0 from -0.0, and 1 from 1.0.

@@ -84,7 +84,9 @@ class ProductEpilogues(LatePass):
         fused = dataclasses.replace(
             node, op=PRODUCT_MAP, inputs=inputs, outputs=outputs, settings={"formula": formula}
         )
-        if fused.plan() is None:
+        try:
+            fused.plan()
+        except NotImplementedError:  # the kernel declined
             return False
         graph.remove(product)
         graph.remove(node)

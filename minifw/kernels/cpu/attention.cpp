@@ -18,7 +18,10 @@ struct Heads {
 
 struct Args {
   Heads q, k, v, out, grad_q, grad_k, grad_v;  // backward has the gradient of `out` in its place
-  struct { const bool* data; int64 row_step, column_step, batch_step, head_step; } mask;
+  struct {
+    const bool* data;
+    int64 row_step, column_step, batch_step, head_step;
+  } mask;
   DropoutArgs dropout;
   Value* scratch;  // (threads, 3, QUERIES, keys)
   int64 batch, heads, groups, queries, keys, features, value_features, causal;
@@ -45,7 +48,8 @@ struct Head {
 
   // Future keys have weight zero and can be skipped, unless a NaN has to spread through them.
   bool can_skip() const {
-    return args.causal && surely_finite(k, args.keys, args.features) && surely_finite(v, args.keys, args.value_features);
+    return args.causal && surely_finite(k, args.keys, args.features) &&
+           surely_finite(v, args.keys, args.value_features);
   }
 
   void weigh(Matrix weights, int64 top, int64 rows, int64 keys) const {
@@ -57,7 +61,8 @@ struct Head {
       ACROSS(i, keys) row[i] *= scale;
       if (args.causal) ACROSS(i, keys - query - 1) row[query + 1 + i] += lowest<Value>();
       if (mask.data) {
-        const bool* attends = mask.data + batch * mask.batch_step + head * mask.head_step + query * mask.row_step;
+        const bool* attends =
+            mask.data + batch * mask.batch_step + head * mask.head_step + query * mask.row_step;
         ACROSS(i, keys) row[i] += attends[i * mask.column_step] ? 0 : lowest<Value>();
       }
       Value peak = peak_of(keys, row);
@@ -85,7 +90,8 @@ ENTRY(attention, Args) {
     const Matrix weights = scratch(args, thread, 0);
     const bool skips = head.can_skip();
     for (int64 top = 0; top < args.queries; top += QUERIES) {
-      const int64 rows = least(QUERIES, args.queries - top), keys = skips ? least(top + rows, args.keys) : args.keys;
+      const int64 rows = least(QUERIES, args.queries - top),
+                  keys = skips ? least(top + rows, args.keys) : args.keys;
       head.weigh(weights, top, rows, keys);
       for (int64 row = 0; row < rows; ++row) head.drop_from(&weights.at(row, 0), top + row, keys);
       multiply(head.out.from(top), weights, head.v, rows, args.value_features, keys, false);
@@ -95,10 +101,12 @@ ENTRY(attention, Args) {
 
 // A task takes all the query heads that share a key head, so it alone adds to their gradients.
 ENTRY(attention_backward, Args) {
-  const int64 key_heads = args.heads / args.groups, features = args.features, value_features = args.value_features;
+  const int64 key_heads = args.heads / args.groups, features = args.features,
+              value_features = args.value_features;
   in_parallel(args.batch * key_heads, [&](int64 task, int thread) {
     const int64 batch = task / key_heads, key_head = task % key_heads;
-    const Matrix weights = scratch(args, thread, 0), flows = scratch(args, thread, 1), kept = scratch(args, thread, 2);
+    const Matrix weights = scratch(args, thread, 0), flows = scratch(args, thread, 1),
+                 kept = scratch(args, thread, 2);
     const Matrix grad_k = args.grad_k.of(batch, key_head), grad_v = args.grad_v.of(batch, key_head);
     const Value scale = args.scale;
     for (int64 key = 0; key < args.keys; ++key) {
@@ -108,9 +116,11 @@ ENTRY(attention_backward, Args) {
     for (int64 member = 0; member < args.groups; ++member) {
       const Head head{args, batch, key_head * args.groups + member};
       const Matrix grad = head.out, grad_q = args.grad_q.of(batch, head.head);
-      const bool skips = head.can_skip() && surely_finite(head.q, args.queries, features) && surely_finite(grad, args.queries, value_features);
+      const bool skips = head.can_skip() && surely_finite(head.q, args.queries, features) &&
+                         surely_finite(grad, args.queries, value_features);
       for (int64 top = 0; top < args.queries; top += QUERIES) {
-        const int64 rows = least(QUERIES, args.queries - top), keys = skips ? least(top + rows, args.keys) : args.keys;
+        const int64 rows = least(QUERIES, args.queries - top),
+                    keys = skips ? least(top + rows, args.keys) : args.keys;
         head.weigh(weights, top, rows, keys);
         multiply(flows, grad.from(top), head.v.transposed(), rows, keys, value_features, false);
         for (int64 row = 0; row < rows; ++row) {

@@ -11,7 +11,6 @@
 #define __uint_as_float(bits) __builtin_bit_cast(float, unsigned(bits))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
 #define __expf exp
-#define __fdividef(x, y) ((x) / (y))
 #define _Float16 short  // many compilers lack the type, so the planners decline float16
 #include "elements.cuh"
 #undef EACH
@@ -23,19 +22,23 @@
 #else
 #define HAS_VECTOR_VERSION
 #endif
-#define FROM_LIBRARY(name) \
+#define FROM_LIBRARY(name)                                     \
   extern "C" HAS_VECTOR_VERSION float name##f(float) noexcept; \
-  extern "C" HAS_VECTOR_VERSION double name(double) noexcept; \
+  extern "C" HAS_VECTOR_VERSION double name(double) noexcept;  \
   INLINE float name(float x) { return name##f(x); }
-#define BUILT_IN(name) \
-  template <class... T> INLINE float name(float x, T... y) { return __builtin_##name##f(x, y...); } \
+#define BUILT_IN(name)                                       \
+  template <class... T> INLINE float name(float x, T... y) { \
+    return __builtin_##name##f(x, y...);                     \
+  }                                                          \
   template <class... T> INLINE double name(double x, T... y) { return __builtin_##name(x, y...); }
 
-FROM_LIBRARY(log) FROM_LIBRARY(log1p) FROM_LIBRARY(expm1) FROM_LIBRARY(erf)
-FROM_LIBRARY(sin) FROM_LIBRARY(cos) FROM_LIBRARY(tanh)
-BUILT_IN(sqrt) BUILT_IN(fabs) BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc) BUILT_IN(rint)
-BUILT_IN(fmod) BUILT_IN(pow) BUILT_IN(fma)
-template <class T> INLINE T rsqrt(T x) { return 1 / sqrt(x); }
+FROM_LIBRARY(log)
+FROM_LIBRARY(log1p) FROM_LIBRARY(expm1) FROM_LIBRARY(erf) FROM_LIBRARY(sin) FROM_LIBRARY(cos)
+    FROM_LIBRARY(tanh) BUILT_IN(sqrt) BUILT_IN(fabs) BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc)
+        BUILT_IN(rint) BUILT_IN(fmod) BUILT_IN(pow) BUILT_IN(fma) template <class T>
+        INLINE T rsqrt(T x) {
+  return 1 / sqrt(x);
+}
 extern "C" HAS_VECTOR_VERSION double exp(double) noexcept;
 
 #if defined(__FMA__) || defined(__aarch64__)
@@ -48,7 +51,8 @@ INLINE float multiply_add(float x, float y, float z) { return x * y + z; }
 INLINE float exp(float x) {
   constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   const uint32 vanishes = -uint32(x < -104), overflows = -uint32(x > 89);  // masks, not branches
-  x = __uint_as_float(__float_as_uint(x) & ~(vanishes | overflows) | __float_as_uint(89.f) & overflows);
+  x = __uint_as_float(__float_as_uint(x) & ~(vanishes | overflows) |
+                      __float_as_uint(89.f) & overflows);
   const float shifted = multiply_add(x, 1.44269504f, ROUNDER), n = shifted - ROUNDER;
   const float r = multiply_add(n, 2.12194440e-4f, multiply_add(n, -0.693359375f, x));
   constexpr float TAYLOR[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
@@ -56,7 +60,8 @@ INLINE float exp(float x) {
   EACH(i, 7) series = multiply_add(series, r, TAYLOR[i]);
   // 2^n comes in two factors, so that it can overflow and underflow as the true result does.
   const int32 whole = __float_as_uint(shifted) - __float_as_uint(ROUNDER), half = whole >> 1;
-  series = series * __uint_as_float((half + 127u) << 23) * __uint_as_float((whole - half + 127u) << 23);
+  series =
+      series * __uint_as_float((half + 127u) << 23) * __uint_as_float((whole - half + 127u) << 23);
   return __uint_as_float(__float_as_uint(series) & ~vanishes);
 }
 
@@ -67,7 +72,8 @@ INLINE float exp(float x) {
 
 // A loop whose turns do not depend on one another.
 #ifdef __clang__
-#define ACROSS(i, count) _Pragma("clang loop vectorize(assume_safety)") for (int64 i = 0; i < (count); ++i)
+#define ACROSS(i, count) \
+  _Pragma("clang loop vectorize(assume_safety)") for (int64 i = 0; i < (count); ++i)
 #else
 #define ACROSS(i, count) _Pragma("GCC ivdep") for (int64 i = 0, end_ = (count); i < end_; ++i)
 #endif
@@ -76,9 +82,12 @@ INLINE int64 least(int64 x, int64 y) { return x < y ? x : y; }
 INLINE int64 ceil_div(int64 count, int64 size) { return (count + size - 1) / size; }
 
 using Task = void (*)(const void* context, int64 task, int thread);
-__attribute__((visibility("default"))) void (*pool)(int64 tasks, Task, const void* context);  // set by the loader
+__attribute__((visibility("default"))) void (*pool)(int64 tasks, Task,
+                                                    const void* context);  // set by the loader
 
 // work(task, thread) for each task. Any thread may take any task, so no result may depend on which.
 template <class Work> void in_parallel(int64 tasks, const Work& work) {
-  pool(tasks, [](const void* work, int64 task, int thread) { (*(const Work*)work)(task, thread); }, &work);
+  pool(
+      tasks, [](const void* work, int64 task, int thread) { (*(const Work*)work)(task, thread); },
+      &work);
 }

@@ -24,7 +24,8 @@ ENTRY(cross_entropy, Forward) {
     if (args.target[row] == args.ignore) return;
     Value loss = peak - x[args.target[row]];
     if (smoothing != 0)
-      loss = (1 - smoothing) * loss + smoothing * sum_of(part.width, [&](auto x) { return peak - x; }, x) / part.width;
+      loss = (1 - smoothing) * loss +
+             smoothing * sum_of(part.width, [&](auto x) { return peak - x; }, x) / part.width;
     args.losses[row] = loss + log_total;
   });
 }
@@ -41,12 +42,16 @@ struct Backward {
 
 ENTRY(cross_entropy_backward, Backward) {
   args.rows.each([args](int64 row, int64 first, Part part) {
-    const Value *x = args.logits + first, peak = args.statistics[2 * row], log_total = args.statistics[2 * row + 1];
-    const Value grad = args.grad[row], spread = args.smoothing / part.width, on_target = 1 - args.smoothing + spread;
+    const Value *x = args.logits + first, peak = args.statistics[2 * row],
+                log_total = args.statistics[2 * row + 1];
+    const Value grad = args.grad[row], spread = args.smoothing / part.width,
+                on_target = 1 - args.smoothing + spread;
     const int64 target = args.target[row];
     Value* out = args.out + first;
     if (target == args.ignore) ACROSS(i, part.width) out[i] = 0;
-    else ACROSS(i, part.width) out[i] = grad * (exp(x[i] - peak - log_total) - (i == target ? on_target : spread));
+    else
+      ACROSS(i, part.width)
+      out[i] = grad * (exp(x[i] - peak - log_total) - (i == target ? on_target : spread));
   });
 }
 
@@ -60,7 +65,8 @@ struct Embedding {
 // A task owns a range of the table's rows and reads every id, so each row is summed in order.
 ENTRY(embedding_backward, Embedding) {
   in_parallel(args.tasks, [args](int64 task, int) {
-    const int64 top = args.rows * task / args.tasks, end = args.rows * (task + 1) / args.tasks, width = args.width;
+    const int64 top = args.rows * task / args.tasks, end = args.rows * (task + 1) / args.tasks,
+                width = args.width;
     __builtin_memset(args.table + top * width, 0, (end - top) * width * sizeof(Value));
     for (int64 place = 0; place < args.count; ++place) {
       const int64 id = args.ids[place];

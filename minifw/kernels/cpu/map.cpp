@@ -13,7 +13,9 @@ union Word {
 struct Args {
   Word operands[OPERANDS];  // inputs, then outputs
   int64 count, rank;
-  struct { int64 size, steps[OPERANDS]; } dims[];  // innermost first
+  struct {
+    int64 size, steps[OPERANDS];
+  } dims[];  // innermost first
 };
 
 constexpr int64 CHUNK = 8192;
@@ -25,7 +27,8 @@ ENTRY(map, Args) {
       length = least(end - first, width - first % width);
       int64 offsets[OPERANDS] = {};
       for (int64 dim = 0, rest = first; dim < args.rank; rest /= args.dims[dim++].size)
-        EACH(operand, OPERANDS) offsets[operand] += rest % args.dims[dim].size * args.dims[dim].steps[operand];
+        EACH(operand, OPERANDS)
+          offsets[operand] += rest % args.dims[dim].size * args.dims[dim].steps[operand];
       SET_UP
       ACROSS(i, length) { STEPS }
     }

@@ -21,7 +21,8 @@ ENTRY(matmul, Args) {
   const int64 height = ceil_div(args.rows, down * TILE_ROWS) * TILE_ROWS;
   const int64 width = ceil_div(args.columns, across * TILE_COLUMNS) * TILE_COLUMNS;
   in_parallel(args.batch * down * across, [&](int64 task, int) {
-    const int64 matrix = task / across / down, top = task / across % down * height, left = task % across * width;
+    const int64 matrix = task / across / down, top = task / across % down * height,
+                left = task % across * width;
     const int64 rows = least(height, args.rows - top), columns = least(width, args.columns - left);
     if (rows <= 0 || columns <= 0) return;
     Matrix a = args.a.from(top), b = args.b.from(0, left);
@@ -29,7 +30,8 @@ ENTRY(matmul, Args) {
     b.data += matrix * args.b_step;
     const Matrix out = Matrix{args.out, args.columns, 1}.from(matrix * args.rows + top, left);
     if (args.bias)
-      for (int64 row = 0; row < rows; ++row) __builtin_memcpy(&out.at(row, 0), args.bias + left, columns * sizeof(Value));
+      for (int64 row = 0; row < rows; ++row)
+        __builtin_memcpy(&out.at(row, 0), args.bias + left, columns * sizeof(Value));
     multiply(out, a, b, rows, columns, args.depth, args.bias);
   });
 }

@@ -4,7 +4,9 @@
 #include "vectors.h"
 
 struct Chunks {
-  const struct Chunk { int64 tensor, first, count; }* list;
+  const struct Chunk {
+    int64 tensor, first, count;
+  }* list;
   int64 count;
 
   template <class Work> void each(const Work& work) const {
@@ -45,8 +47,13 @@ ENTRY(scale_all, Scaling) {
 struct Adam {
   Chunks chunks;
   int64 count, decoupled, maximize;
-  const struct Settings { float64 lr, beta1, beta2, eps, decay; }* settings;
-  struct { Value *weight, *grad, *mean, *square; float32* step; } tensors[];
+  const struct Settings {
+    float64 lr, beta1, beta2, eps, decay;
+  }* settings;
+  struct {
+    Value *weight, *grad, *mean, *square;
+    float32* step;
+  } tensors[];
 };
 
 ENTRY(adam_step, Adam) {
@@ -56,13 +63,16 @@ ENTRY(adam_step, Adam) {
     const auto own = args.tensors[chunk.tensor];
     const bool decoupled = args.decoupled;
     const Value sign = args.maximize ? -1 : 1, shrink = decoupled ? 1 - lr * decay : 1;
-    const Value step_size = lr / (1 - pow(beta1, *own.step)), spread_scale = rsqrt(1 - pow(beta2, *own.step));
+    const Value step_size = lr / (1 - pow(beta1, *own.step)),
+                spread_scale = rsqrt(1 - pow(beta2, *own.step));
     ACROSS(offset, chunk.count) {
       const int64 i = chunk.first + offset;
       const Value grad = sign * own.grad[i] + (decoupled ? 0 : Value(decay) * own.weight[i]);
       const Value mean = own.mean[i] += Value(1 - beta1) * (grad - own.mean[i]);
-      const Value square = own.square[i] = Value(beta2) * own.square[i] + Value(1 - beta2) * (grad * grad);
-      own.weight[i] = shrink * own.weight[i] - step_size * mean / (sqrt(square) * spread_scale + Value(eps));
+      const Value square = own.square[i] =
+          Value(beta2) * own.square[i] + Value(1 - beta2) * (grad * grad);
+      own.weight[i] =
+          shrink * own.weight[i] - step_size * mean / (sqrt(square) * spread_scale + Value(eps));
     }
   });
 }

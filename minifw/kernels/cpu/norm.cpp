@@ -11,7 +11,8 @@ struct Statistics {
 
   INLINE Statistics(const Value* h, int64 width, Value eps, bool rms) {
     mean = rms ? 0 : sum_of(width, itself, h) / width;
-    inverse_deviation = rsqrt(sum_of(width, [&](auto x) { return (x - mean) * (x - mean); }, h) / width + eps);
+    inverse_deviation =
+        rsqrt(sum_of(width, [&](auto x) { return (x - mean) * (x - mean); }, h) / width + eps);
   }
   template <class T> INLINE T normalise(T h) const { return (h - mean) * inverse_deviation; }
 };
@@ -66,8 +67,10 @@ ENTRY(norm_backward, Backward) {
     ACROSS(i, width) g[i] = grad[i];
     if (args.weight) ACROSS(i, width) g[i] *= args.weight[i];
     const Value mean = args.rms ? 0 : sum_of(width, itself, g) / width;
-    const Value along = sum_of(width, [&](auto g, auto h) { return g * statistics.normalise(h); }, g, h) / width;
-    ACROSS(i, width) g[i] = statistics.inverse_deviation * (g[i] - mean - statistics.normalise(h[i]) * along);
+    const Value along =
+        sum_of(width, [&](auto g, auto h) { return g * statistics.normalise(h); }, g, h) / width;
+    ACROSS(i, width)
+    g[i] = statistics.inverse_deviation * (g[i] - mean - statistics.normalise(h[i]) * along);
     if (args.grad_h) ACROSS(i, width) g[i] += args.grad_h[first + i];
     if (args.grad_residual) ACROSS(i, width) args.grad_residual[first + i] = g[i];
     drop(args.dropout, g, width, first);

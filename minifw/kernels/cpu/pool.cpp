@@ -20,7 +20,9 @@ static struct State {
   int64 round = 0, unfinished = 0;
   Task task = nullptr;
   const void* context = nullptr;
-  struct alignas(128) { int64 left, end; } shares[THREADS] = {};
+  struct alignas(128) {
+    int64 left, end;
+  } shares[THREADS] = {};
 } state;
 
 static void take_tasks(int thread) {

@@ -26,13 +26,15 @@ struct Rows {
     in_parallel(ceil_div(count, per_part), [&](int64 index, int) {
       const Part own = part(index);
       if (spare) __builtin_memset(own.sums(0), 0, (spare - 1) * width * sizeof(Value));
-      for (int64 row = index * per_part; row < least((index + 1) * per_part, count); ++row) work(row, row * width, own);
+      for (int64 row = index * per_part; row < least((index + 1) * per_part, count); ++row)
+        work(row, row * width, own);
     });
   }
 
   void store_sums(int which, Value* target) const {
     if (!target) return;
-    for (int64 index = 1; index * per_part < count; ++index) part(0).add(which, part(index).sums(which));
+    for (int64 index = 1; index * per_part < count; ++index)
+      part(0).add(which, part(index).sums(which));
     __builtin_memcpy(target, part(0).sums(which), width * sizeof(Value));
   }
 };

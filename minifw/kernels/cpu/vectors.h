@@ -16,9 +16,11 @@ template <class Combine, class Term, class... Row>
 INLINE Value fold(Value identity, Combine combine, int64 count, Term term, Row... rows) {
   Vector lanes = Vector{} + identity;
   int64 i = 0;
-  for (; i + LANES <= count; i += LANES) lanes = combine(lanes, term(*(const Vector*)(rows + i)...));
+  for (; i + LANES <= count; i += LANES)
+    lanes = combine(lanes, term(*(const Vector*)(rows + i)...));
   Value result = identity;
-  EACH(lane, LANES / 2) result = combine(result, combine(Value(lanes[lane]), Value(lanes[lane + LANES / 2])));
+  EACH(lane, LANES / 2)
+    result = combine(result, combine(Value(lanes[lane]), Value(lanes[lane + LANES / 2])));
   for (; i < count; ++i) result = combine(result, term(rows[i]...));
   return result;
 }
@@ -31,7 +33,8 @@ template <class Term, class... Row> INLINE Value sum_of(int64 count, Term term, 
   constexpr int64 BLOCK = 1024;
   double total = 0;
   for (int64 i = 0; i < count; i += BLOCK)
-    total += fold(0, [](auto x, auto y) { return x + y; }, least(BLOCK, count - i), term, rows + i...);
+    total +=
+        fold(0, [](auto x, auto y) { return x + y; }, least(BLOCK, count - i), term, rows + i...);
   return total;
 }
 

@@ -87,6 +87,7 @@ class Kernel:
 
 
 class CudaBackend(Backend):
+    raises_late = True
     arena_slack = 16 << 20
 
     def __init__(self, where: device, runtime: Runtime) -> None:

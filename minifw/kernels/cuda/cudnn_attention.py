@@ -102,6 +102,8 @@ def _forward(
         return None
     if min(queries, keys) < 2 or (causal and queries != keys) or p == 1:
         return None
+    if not causal and keys % 128 == 64:
+        return None  # cuDNN's backward can give NaN here, when a row's scores are all very low
     graph = Graph(backend, layouts, {"p": p, "causal": causal, "scale": scale})
     outputs = graph.graph.sdpa(*graph.inputs(0, 1, 2), generate_stats=True, **graph.options)
     return graph.plan(outputs, first_output=6)

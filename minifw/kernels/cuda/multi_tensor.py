@@ -136,3 +136,7 @@ def plan_adam_step(backend: CudaBackend, signature: Signature) -> Plan | None:
             update(batch.blocks, *shared, *batch.fields(*tensors))
 
     return Plan(launch, CAPACITY * CORRECTION_BYTES, 2 * len(batches))
+
+
+def plan_bad_index_flag(backend: CudaBackend, signature: Signature) -> Plan:
+    return Plan(lambda arguments: backend.copy(arguments[0], backend.flag, 8))

@@ -46,5 +46,6 @@ PLANNERS: Mapping[str, Callable[[Any, Signature], Plan | None]] = {
     "sum_of_squares": multi_tensor.plan_sum_of_squares,
     "scale_all": multi_tensor.plan_scale_all,
     "copy_all": multi_tensor.plan_copy_all,
+    "bad_index_flag": multi_tensor.plan_bad_index_flag,
     "adam_step": multi_tensor.plan_adam_step,
 }

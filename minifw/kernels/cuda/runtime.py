@@ -119,9 +119,11 @@ class DriverRuntime(Runtime):
         return memory, memory.ptr
 
     def used_bytes(self) -> int:
+        _ = self.stream  # the pool answers for the current device
         return int(self._pool.used_bytes())
 
     def release_unused(self) -> None:
+        _ = self.stream
         self._pool.free_all_blocks()
 
     def upload(self, pointer: int, array: Array) -> None:

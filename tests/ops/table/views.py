@@ -84,6 +84,21 @@ VIEWS = [
         Sample(t(2, 3, 4), (2, 0), (0, 1)),
         refusals=[refuses(RuntimeError, "distinct", t(2, 3), (0, 1), (1, 1))],
     ),
+    entry("swapaxes", Sample(t(2, 3, 4), 0, -1)),
+    entry(
+        "diagonal",
+        Sample(t(3, 4)),
+        Sample(t(3, 2, 4), 1, 2, 0),
+        Sample(t(3, 4), -1),
+        Sample(t(3, 4), 5),
+        refusals=[refuses(RuntimeError, "must differ", t(2, 2), 0, 1, -1)],
+    ),
+    entry(
+        "Tensor.unfold",
+        Sample(t(2, 7), 1, 3, 2),
+        Sample(t(6, 2), 0, 2, 3),
+        refusals=[refuses(RuntimeError, "do not fit", t(3), 0, 4, 1)],
+    ),
     entry(
         "narrow",
         Sample(t(3, 6), 1, 2, 3),
