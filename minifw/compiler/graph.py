@@ -63,6 +63,23 @@ class Place(NamedTuple):
         return self.byte == 0 and self.layout.is_dense and self.layout.nbytes == self.slot.nbytes
 
 
+def _band(place: Place, period: int) -> range:
+    """The offsets that a place can touch, modulo `period`."""
+    pairs = zip(place.layout.shape, place.layout.strides, strict=True)
+    width = 1 + sum((size - 1) * stride for size, stride in pairs if stride % period)
+    start = place.offset % period
+    return range(start, start + width) if start + width <= period else range(period)
+
+
+def _are_apart(one: Place, other: Place) -> bool:
+    """Whether two places of a slot surely share no element, as column slices of a matrix do not."""
+    for period in filter(None, (*one.layout.strides, one.slot.nbytes)):
+        first, second = _band(one, period), _band(other, period)
+        if first.stop <= second.start or second.stop <= first.start:
+            return True
+    return False
+
+
 class WeakEdge(NamedTuple):
     """The graph must not keep the tape alive, or it could not tell what outlives the step."""
 
@@ -163,6 +180,16 @@ class Graph:
         (node,) = writers
         places = [place for place in node.writes if place.slot is slot]
         return node if len(places) == 1 and places[0].fills_slot else None
+
+    def is_free(self, target: Place, first: Node, writer: Node) -> bool:
+        """Whether `writer`'s target may be written as early as `first` runs."""
+        return target.slot.origin is Origin.STEP and all(
+            _are_apart(place, target)
+            for user in self.readers[target.slot] | self.writers[target.slot]
+            if first.position <= user.position < writer.position
+            for place in user.reads + user.writes
+            if place.slot is target.slot
+        )
 
     def is_written(self, slot: Slot, after: Node, until: Node | None = None) -> bool:
         """Whether any node after one, up to and including another, writes to the slot."""

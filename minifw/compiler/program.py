@@ -75,6 +75,11 @@ class Program:
         for node, plan in self._steps:
             slots = dict.fromkeys(x.slot for x in node.reads + node.writes)
             private = [slot for slot in slots if graph.is_private(slot)]
+            if (spent := _overwritable_input(node)) in private and last_use[spent] is node:
+                heir = node.outputs[0].slot
+                if heir in private and heir not in self._offsets:
+                    self._offsets[heir] = self._offsets[spent]
+                    private.remove(spent)
             for slot in private:
                 if slot not in self._offsets:
                     self._offsets[slot] = arena.take(slot.nbytes)
@@ -149,6 +154,16 @@ class Program:
             )
             for (node, plan), after in zip(self._steps, self._waits, strict=True)
         ]
+
+
+def _overwritable_input(node: Node) -> Any:
+    """The slot of the input that the op may write its output over, or None."""
+    if node.op.may_overwrite is None:
+        return None
+    source, target = node.inputs[node.op.inputs.index(node.op.may_overwrite)], node.outputs[0]
+    matches = source.layout == target.layout and source.fills_slot and target.fills_slot
+    is_read_once = [place.slot for place in node.reads].count(source.slot) == 1
+    return source.slot if matches and is_read_once else None
 
 
 def _copy(target: Tensor, source: Tensor) -> None:

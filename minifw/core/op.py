@@ -74,6 +74,7 @@ class Op:
     reads_any_float: tuple[str, ...] = ()  # inputs that may arrive in a narrower float type
     writes_any_float: tuple[str, ...] = ()  # outputs that may be stored in another float type
     writes_any_strides: tuple[str, ...] = ()  # outputs that may be slices of a larger tensor
+    may_overwrite: str | None = None  # an input whose memory can take the output, if both match
 
     def __init__(self) -> None:
         self.name = re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()

@@ -67,6 +67,7 @@ class CrossEntropyBackward(Op):
 
     reads_any_float = ("logits",)
     writes_any_float = ("out",)
+    may_overwrite = "logits"  # they are a step's largest tensor
 
     def infer(
         self, grad: Layout, logits: Layout, target: Layout, log_total: Layout, **_: Any

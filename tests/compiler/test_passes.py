@@ -280,7 +280,29 @@ def test_weight_casts_become_one_kernel(cuda, rewrites, count):
         (lambda x: ((x * 2 + 1).sum(0) * 2).exp(), 2),
         (lambda x: (x * 2)[:, :4] + 1, 0),
         (lambda x: x * 2 + x.add_(1), 0),
+        (lambda x: (x.exp(), x.sin()), 1),
+        (lambda x: ((y := x.exp()).sum(), y.sin()), 1),
+        (lambda x: minifw.cat([x.exp(), x.sin()], 1), 1),
+        (lambda x: (x.exp(), x[:, :4].zero_().sum(), x.sin()), 0),
+        (lambda x: (x.exp(), x * x.sum()), 0),
+        (lambda x: (x.exp(), x[:, :4].sin()), 0),
     ],
 )
 def test_fusion_groups(cuda, function, count):
     assert stats_of(function, cuda)["fusion_group"] == count
+
+
+@pytest.mark.parametrize("returns_logits", [False, True])
+def test_the_gradient_of_unneeded_logits_takes_their_memory(device, returns_logits):
+    weight = randn(512, 4, device=device, requires_grad=True)
+    x, targets = randn(512, 4, seed=1, device=device), minifw.arange(512, device=device)
+
+    def step():
+        logits = F.linear(x, weight)
+        (found,) = minifw.autograd.grad(F.cross_entropy(logits, targets), weight)
+        return [found, logits.detach()] if returns_logits else [found]
+
+    compiled = minifw.compile(step)
+    for found, expected in zip(compiled(), step(), strict=True):
+        assert minifw.allclose(found, expected, atol=1e-7)
+    assert "Memory: 1." in compiled.explain()  # MiB: one tensor of that size, not two

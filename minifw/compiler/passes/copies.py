@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import operator
 
-from minifw.compiler.graph import Graph, Node, Origin, Place
+from minifw.compiler.graph import Graph, Node, Place
 from minifw.compiler.passes.base import LatePass
 from minifw.core.layout import Layout
-from minifw.ops.elementwise import COPY
+from minifw.ops.elementwise import COPY, Elementwise
 
 
 def _whole_moved(made: Layout, source: Layout, target: Place) -> Place | None:
@@ -40,21 +40,12 @@ def _slice_moved(part: Place, source: Layout, target: Place) -> Place | None:
     return Place(target.slot, target.layout._replace(shape=part.layout.shape), offset)
 
 
-def _band(place: Place, period: int) -> range:
-    """The offsets that a place can touch, modulo `period`."""
-    pairs = zip(place.layout.shape, place.layout.strides, strict=True)
-    width = 1 + sum((size - 1) * stride for size, stride in pairs if stride % period)
-    start = place.offset % period
-    return range(start, start + width) if start + width <= period else range(period)
-
-
-def _are_apart(one: Place, other: Place) -> bool:
-    """Whether two places of a slot surely share no element, as column slices of a matrix do not."""
-    for period in filter(None, (*one.layout.strides, one.slot.nbytes)):
-        first, second = _band(one, period), _band(other, period)
-        if first.stop <= second.start or second.stop <= first.start:
-            return True
-    return False
+def _widens_for_elementwise(graph: Graph, source: Place, target: Place) -> bool:
+    """Such a cast is better left to the readers' fusion group: half the bytes then travel."""
+    readers = graph.readers[target.slot]
+    widens = target.layout.dtype.itemsize > source.layout.dtype.itemsize
+    only_maps = all(isinstance(x.op, Elementwise) and x.op is not COPY for x in readers)
+    return widens and only_maps and graph.is_private(target.slot)
 
 
 class CopiesIntoProducers(LatePass):
@@ -74,7 +65,9 @@ class CopiesIntoProducers(LatePass):
             return False
         if source.layout.shape != target.layout.shape or source.layout.numel == 0:
             return False
-        if not self._is_free(graph, copy, min(writers, key=lambda node: node.position)):
+        if _widens_for_elementwise(graph, source, target):
+            return False
+        if not graph.is_free(target, min(writers, key=lambda node: node.position), copy):
             return False
         moves = {writer: self._moved_outputs(writer, source, target) for writer in writers}
         if None in moves.values():
@@ -107,15 +100,3 @@ class CopiesIntoProducers(LatePass):
                 return None
             moved[index] = place
         return moved
-
-    @staticmethod
-    def _is_free(graph: Graph, copy: Node, first: Node) -> bool:
-        """Whether the copy's target may be written as early as `first` runs."""
-        (target,) = copy.writes
-        return target.slot.origin is Origin.STEP and all(
-            _are_apart(place, target)
-            for user in graph.readers[target.slot] | graph.writers[target.slot]
-            if first.position <= user.position < copy.position
-            for place in user.reads + user.writes
-            if place.slot is target.slot
-        )

@@ -10,6 +10,7 @@ from minifw.core.formula import Formula, Operand, Step
 from minifw.ops.elementwise import FUSION_GROUP, Elementwise
 
 MOST_STEPS, MOST_OPERANDS = 48, 16  # beyond these, registers and compile time grow for little
+FURTHEST_HURRY = 16  # ops; a result that is made sooner takes memory for longer
 
 
 def formula_of(node: Node) -> Formula | None:
@@ -29,6 +30,39 @@ def renumbered(formula: Formula, sources: list[int], first_step: int) -> Formula
     return Formula(steps, tuple(numbers[output] for output in formula.outputs))
 
 
+def _fit_together(earlier: Node, node: Node) -> bool:
+    """Whether one kernel could run both, element by element."""
+    first, second = formula_of(earlier), formula_of(node)
+    if not (first and second) or earlier.outputs[0].layout.shape != node.outputs[0].layout.shape:
+        return False
+    operands = sum(len(x.inputs) + len(x.outputs) for x in (earlier, node))
+    if len(first.steps) + len(second.steps) > MOST_STEPS or operands > MOST_OPERANDS:
+        return False
+    written = {place.slot for place in earlier.writes}
+    if any(x.slot in written and x not in earlier.writes for x in node.reads):
+        return False
+    tensors = [place.layout for x in (earlier, node) for place in x.reads + x.writes]
+    return node.writes[0].slot.backend.can_fuse(tensors)  # a group has no other way to run
+
+
+def can_wait(graph: Graph, earlier: Node, node: Node) -> bool:
+    """Whether `earlier` may run as late as `node`."""
+    for made in earlier.writes:
+        is_needed_sooner = any(x.position < node.position for x in graph.readers[made.slot])
+        if is_needed_sooner or graph.producer(made.slot) is not earlier:
+            return False
+    return not any(graph.is_written(x.slot, after=earlier, until=node) for x in earlier.reads)
+
+
+def _can_hurry(graph: Graph, earlier: Node, node: Node) -> bool:
+    """Whether `node` may run as soon as `earlier`."""
+    if any(graph.is_written(x.slot, after=earlier, until=node) for x in node.reads):
+        return False
+    if any(made.slot is x.slot for made in earlier.writes for x in earlier.reads):
+        return False  # it works in place
+    return all(graph.is_free(place, earlier, node) for place in node.writes)
+
+
 class FusionGroups(LatePass):
     name = "fusion_group"
     kernel = "map"
@@ -36,40 +70,36 @@ class FusionGroups(LatePass):
     def run(self, graph: Graph) -> int:
         existing = {node for node in graph if node.op is FUSION_GROUP}
         for node in graph:
-            while formula_of(node) and (earlier := self._joinable_producer(graph, node)):
+            while earlier := self._producer_that_can_wait(graph, node):
                 self._join(graph, earlier, node)
+        for node in graph:
+            if earlier := self._sibling_to_hurry_to(graph, node):
+                self._join(graph, earlier, node)
+                node.position = earlier.position
         return sum(node.op is FUSION_GROUP and node not in existing for node in graph)
 
-    def _joinable_producer(self, graph: Graph, node: Node) -> Node | None:
+    @staticmethod
+    def _producer_that_can_wait(graph: Graph, node: Node) -> Node | None:
         producers = filter(None, (graph.producer(place.slot) for place in node.reads))
-        return next(
-            (x for x in producers if x is not node and self._can_join(graph, x, node)), None
-        )
+        fitting = (x for x in producers if x is not node and _fit_together(x, node))
+        return next((x for x in fitting if can_wait(graph, x, node)), None)
 
     @staticmethod
-    def _can_join(graph: Graph, earlier: Node, node: Node) -> bool:
-        """Whether `earlier` can wait, and run element by element together with `node`."""
-        first, second = formula_of(earlier), formula_of(node)
-        if (
-            not (first and second)
-            or earlier.outputs[0].layout.shape != node.outputs[0].layout.shape
-        ):
-            return False
-        operands = sum(len(x.inputs) + len(x.outputs) for x in (earlier, node))
-        if len(first.steps) + len(second.steps) > MOST_STEPS or operands > MOST_OPERANDS:
-            return False
-        tensors = [place.layout for x in (earlier, node) for place in x.reads + x.writes]
-        if not node.writes[0].slot.backend.can_fuse(tensors):  # a group has no other way to run
-            return False
-        for made in earlier.writes:
-            readers = graph.readers[made.slot]
-            if graph.producer(made.slot) is not earlier:
-                return False
-            if any(reader.position < node.position for reader in readers):
-                return False
-            if any(x.slot is made.slot and x != made for x in node.reads):
-                return False
-        return not any(graph.is_written(x.slot, after=earlier, until=node) for x in earlier.reads)
+    def _sibling_to_hurry_to(graph: Graph, node: Node) -> Node | None:
+        """A nearby earlier node that touches one of the same full-size inputs."""
+        if formula_of(node) is None:
+            return None
+        siblings = (
+            user
+            for place in node.reads
+            if place.layout.shape == node.outputs[0].layout.shape
+            for user in graph.readers[place.slot] | graph.writers[place.slot]
+            if (node.position[0] - FURTHEST_HURRY,) <= user.position < node.position
+            and place in user.reads + user.writes
+        )
+        nearest_first = sorted(siblings, key=lambda user: user.position, reverse=True)
+        fitting = (x for x in nearest_first if _fit_together(x, node))
+        return next((x for x in fitting if _can_hurry(graph, x, node)), None)
 
     @staticmethod
     def _join(graph: Graph, earlier: Node, node: Node) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from minifw.compiler.graph import Graph, Node, Place
 from minifw.compiler.passes.base import LatePass
-from minifw.compiler.passes.fusion_groups import formula_of, renumbered
+from minifw.compiler.passes.fusion_groups import can_wait, formula_of, renumbered
 from minifw.core import dtypes
 from minifw.core.formula import Formula, Operand, Step
 from minifw.core.layout import Layout
@@ -66,9 +66,7 @@ class ProductEpilogues(LatePass):
         (made,), readers = product.writes, graph.readers[product.writes[0].slot] - {node}
         if any(x.slot is made.slot and x != made for x in node.reads):
             return False
-        if any(reader.position < node.position for reader in readers):
-            return False
-        if any(graph.is_written(x.slot, after=product, until=node) for x in product.reads):
+        if not can_wait(graph, product, node):
             return False
         if any(graph.producer(x.slot) is not node or x.layout != made.layout for x in work.outputs):
             return False

@@ -59,7 +59,8 @@ struct Head {
     for (int64 query = top; query < top + rows; ++query) {
       Value* row = &weights.at(query - top, 0);
       ACROSS(i, keys) row[i] *= scale;
-      if (args.causal) ACROSS(i, keys - query - 1) row[query + 1 + i] += lowest<Value>();
+      if (args.causal)
+        ACROSS(i, keys - query - 1) row[query + 1 + i] += lowest<Value>();
       if (mask.data) {
         const bool* attends =
             mask.data + batch * mask.batch_step + head * mask.head_step + query * mask.row_step;

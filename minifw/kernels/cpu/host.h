@@ -33,9 +33,10 @@
   template <class... T> INLINE double name(double x, T... y) { return __builtin_##name(x, y...); }
 
 FROM_LIBRARY(log)
-FROM_LIBRARY(log1p) FROM_LIBRARY(expm1) FROM_LIBRARY(erf) FROM_LIBRARY(sin) FROM_LIBRARY(cos)
-    FROM_LIBRARY(tanh) BUILT_IN(sqrt) BUILT_IN(fabs) BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc)
-        BUILT_IN(rint) BUILT_IN(fmod) BUILT_IN(pow) BUILT_IN(fma) template <class T>
+FROM_LIBRARY(log1p)
+FROM_LIBRARY(expm1) FROM_LIBRARY(erf) FROM_LIBRARY(sin) FROM_LIBRARY(cos) FROM_LIBRARY(tanh)
+    BUILT_IN(sqrt) BUILT_IN(fabs) BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc) BUILT_IN(rint)
+        BUILT_IN(fmod) BUILT_IN(pow) BUILT_IN(fma) template <class T>
         INLINE T rsqrt(T x) {
   return 1 / sqrt(x);
 }

@@ -48,10 +48,11 @@ ENTRY(cross_entropy_backward, Backward) {
                 on_target = 1 - args.smoothing + spread;
     const int64 target = args.target[row];
     Value* out = args.out + first;
-    if (target == args.ignore) ACROSS(i, part.width) out[i] = 0;
+    if (target == args.ignore)
+      ACROSS(i, part.width) out[i] = 0;
     else
       ACROSS(i, part.width)
-      out[i] = grad * (exp(x[i] - peak - log_total) - (i == target ? on_target : spread));
+        out[i] = grad * (exp(x[i] - peak - log_total) - (i == target ? on_target : spread));
   });
 }
 

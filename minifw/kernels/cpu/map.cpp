@@ -30,7 +30,9 @@ ENTRY(map, Args) {
         EACH(operand, OPERANDS)
           offsets[operand] += rest % args.dims[dim].size * args.dims[dim].steps[operand];
       SET_UP
-      ACROSS(i, length) { STEPS }
+      ACROSS(i, length) {
+        STEPS
+      }
     }
   });
 }

@@ -33,7 +33,8 @@ ENTRY(add_norm, Forward) {
     if (args.x) {
       Value* sum = args.h + first;
       ACROSS(i, width) sum[i] = args.x[first + i];
-      if (args.bias) ACROSS(i, width) sum[i] += args.bias[i];
+      if (args.bias)
+        ACROSS(i, width) sum[i] += args.bias[i];
       drop(args.dropout, sum, width, first);
       ACROSS(i, width) sum[i] += h[i];
       h = sum;
@@ -41,8 +42,10 @@ ENTRY(add_norm, Forward) {
     const Statistics statistics(h, width, args.eps, args.rms);
     Value* out = args.out + first;
     ACROSS(i, width) out[i] = statistics.normalise(h[i]);
-    if (args.weight) ACROSS(i, width) out[i] *= args.weight[i];
-    if (args.shift) ACROSS(i, width) out[i] += args.shift[i];
+    if (args.weight)
+      ACROSS(i, width) out[i] *= args.weight[i];
+    if (args.shift)
+      ACROSS(i, width) out[i] += args.shift[i];
   });
 }
 
@@ -61,18 +64,22 @@ ENTRY(norm_backward, Backward) {
     const Value *h = args.h + first, *grad = args.grad + first;
     const Statistics statistics(h, width, args.eps, args.rms);
     Value *weight_sums = part.sums(0), *g = args.grad_x ? args.grad_x + first : part.spare();
-    if (args.grad_weight) ACROSS(i, width) weight_sums[i] += grad[i] * statistics.normalise(h[i]);
+    if (args.grad_weight)
+      ACROSS(i, width) weight_sums[i] += grad[i] * statistics.normalise(h[i]);
     if (args.grad_shift) part.add(1, grad);
 
     ACROSS(i, width) g[i] = grad[i];
-    if (args.weight) ACROSS(i, width) g[i] *= args.weight[i];
+    if (args.weight)
+      ACROSS(i, width) g[i] *= args.weight[i];
     const Value mean = args.rms ? 0 : sum_of(width, itself, g) / width;
     const Value along =
         sum_of(width, [&](auto g, auto h) { return g * statistics.normalise(h); }, g, h) / width;
     ACROSS(i, width)
-    g[i] = statistics.inverse_deviation * (g[i] - mean - statistics.normalise(h[i]) * along);
-    if (args.grad_h) ACROSS(i, width) g[i] += args.grad_h[first + i];
-    if (args.grad_residual) ACROSS(i, width) args.grad_residual[first + i] = g[i];
+      g[i] = statistics.inverse_deviation * (g[i] - mean - statistics.normalise(h[i]) * along);
+    if (args.grad_h)
+      ACROSS(i, width) g[i] += args.grad_h[first + i];
+    if (args.grad_residual)
+      ACROSS(i, width) args.grad_residual[first + i] = g[i];
     drop(args.dropout, g, width, first);
     if (args.grad_bias) part.add(2, g);
   });

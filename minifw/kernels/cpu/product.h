@@ -35,7 +35,8 @@ template <int WIDTH> static void pack(Value* panels, Matrix source, int64 depth,
     Value* panel = panels + left * depth;
     const Matrix part = source.from(0, left);
     if (left + WIDTH <= width && source.row_step == 1)
-      ACROSS(k, depth) EACH(j, WIDTH) panel[k * WIDTH + j] = part.data[j * part.column_step + k];
+      ACROSS(k, depth)
+        EACH(j, WIDTH) panel[k * WIDTH + j] = part.data[j * part.column_step + k];
     else
       for (int64 k = 0; k < depth; ++k)
         EACH(j, WIDTH) panel[k * WIDTH + j] = left + j < width ? part.at(k, j) : 0;
