@@ -294,11 +294,11 @@ def test_fusion_groups(cuda, function, count):
 
 @pytest.mark.parametrize("returns_logits", [False, True])
 def test_the_gradient_of_unneeded_logits_takes_their_memory(device, returns_logits):
-    weight = randn(512, 4, device=device, requires_grad=True)
-    x, targets = randn(512, 4, seed=1, device=device), minifw.arange(512, device=device)
+    weight = randn(512, 512, device=device, requires_grad=True)
+    targets = minifw.arange(512, device=device)
 
     def step():
-        logits = F.linear(x, weight)
+        logits = weight * 2
         (found,) = minifw.autograd.grad(F.cross_entropy(logits, targets), weight)
         return [found, logits.detach()] if returns_logits else [found]
 

@@ -13,7 +13,8 @@
 #include "scalar.cuh"
 
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, DEPTH = 64, STAGES = 3;
-constexpr int WARPGROUP = 128, TEAM = 2 * WARPGROUP, VECTOR = 8, BOX_BYTES = 64 * DEPTH * 2;
+constexpr int WARPGROUP = 128, TEAM = 2 * WARPGROUP, WARPS = TEAM / 32;
+constexpr int BAND = TILE_ROWS / 2, VECTOR = 8, BOX_BYTES = 64 * DEPTH * 2;
 
 struct Args {
   TensorMap a, b;
@@ -96,44 +97,59 @@ INLINE void multiply(Shared& shared, const Tiles& tiles, int thread) {
   }
 }
 
-// A warp takes whole rows of the tile, AT_ONCE of them together so that their loads overlap.
+INLINE Half* address_of(const Args& args, int operand, int row, int column) {
+  const int64 row_start = MATRICES >> operand & 1 ? row * args.columns : 0;
+  return static_cast<Half*>(args.operands[operand].pointer) + row_start + column;
+}
+
+// Have the L2 cache fetch what the formula will read in one band of a tile, a line per thread.
+INLINE void prefetch_band(const Args& args, const Tiles& tiles, int tile, int band, int thread) {
+  const int row = tiles.top(tile) + band * BAND + thread / 4;
+  const int column = tiles.left(tile) + thread % 4 * 64;
+  if (row >= args.rows || column >= args.columns) return;
+  EACH(operand, INPUTS) {
+    if (MATRICES >> operand & 1) prefetch(address_of(args, operand, row, column));
+  }
+}
+
+// AT_ONCE rows, a team's worth of warps apart, are taken together so that their loads overlap.
+INLINE void apply_to_rows(const Shared& shared, const Args& args, int top, int left, int first,
+                          int height) {
+  const int across = threadIdx.x % 32 * VECTOR, column = left + across;
+  if (column >= args.columns) return;
+  Pack<Half, VECTOR> loaded[AT_ONCE][INPUTS];
+  EACH(i, AT_ONCE) {
+    const int down = minimum(first + i * WARPS, height - 1);
+    loaded[i][0] = load<Half, VECTOR>(&shared.product[down][across]);
+    EACH(operand, INPUTS) {
+      if (TENSORS >> operand & 1)
+        loaded[i][operand] = load<Half, VECTOR>(address_of(args, operand, top + down, column));
+    }
+  }
+  EACH(i, AT_ONCE) {
+    const int down = first + i * WARPS;
+    Pack<float, VECTOR> results[OPERANDS];
+    EACH(lane, VECTOR) {
+      STEPS
+    }
+    EACH(operand, OPERANDS) {
+      if (operand >= INPUTS && down < height)
+        store(address_of(args, operand, top + down, column), results[operand]);
+    }
+  }
+}
+
+// Prefetching runs one band ahead: these threads have too few registers to hide memory's latency.
 INLINE void apply_formula(Shared& shared, const Args& args, const Tiles& tiles, int thread) {
-  constexpr int WARPS = TEAM / 32;
-  const auto address = [&](int operand, int row, int column) {
-    const bool is_matrix = MATRICES >> operand & 1;
-    return static_cast<Half*>(args.operands[operand].pointer) +
-           (is_matrix ? row * args.columns : 0) + column;
-  };
+  prefetch_band(args, tiles, blockIdx.x, 0, thread);
   EACH_TILE(tile, turn) {
-    const int top = tiles.top(tile), left = tiles.left(tile), across = thread % 32 * VECTOR;
-    EACH(operand, INPUTS)
-      if (MATRICES >> operand & 1)
-        EACH(line, 2) {
-          const int row = top + thread / 2, column = left + (thread % 2 * 2 + line) * 64;
-          if (row < args.rows && column < args.columns) prefetch(address(operand, row, column));
-        }
+    const int top = tiles.top(tile), height = minimum(TILE_ROWS, int(args.rows) - top);
+    prefetch_band(args, tiles, tile, 1, thread);
     shared.product_full.wait(turn);
-    const int height = left + across < args.columns ? minimum(TILE_ROWS, int(args.rows) - top) : 0;
 #pragma unroll 1
     for (int first = thread / 32; first < height; first += AT_ONCE * WARPS) {
-      Pack<Half, VECTOR> loaded[AT_ONCE][INPUTS];
-      EACH(i, AT_ONCE) {
-        const int down = minimum(first + i * WARPS, height - 1);
-        loaded[i][0] = load<Half, VECTOR>(&shared.product[down][across]);
-        EACH(operand, INPUTS)
-          if (TENSORS >> operand & 1)
-            loaded[i][operand] = load<Half, VECTOR>(address(operand, top + down, left + across));
-      }
-      EACH(i, AT_ONCE) {
-        Pack<float, VECTOR> results[OPERANDS];
-        EACH(lane, VECTOR) {
-          STEPS
-        }
-        if (first + i * WARPS < height)
-          EACH(operand, OPERANDS)
-            if (operand >= INPUTS)
-              store(address(operand, top + first + i * WARPS, left + across), results[operand]);
-      }
+      if (first == BAND + thread / 32) prefetch_band(args, tiles, tile + gridDim.x, 0, thread);
+      apply_to_rows(shared, args, top, tiles.left(tile), first, height);
     }
     shared.product_free.arrive();
   }
@@ -146,7 +162,7 @@ KERNEL(THREADS, 1) {
   if (threadIdx.x == 0) {
     EACH(stage, STAGES) {
       shared.stage_full[stage].init(1);
-      shared.stage_free[stage].init(TEAM / 32);
+      shared.stage_free[stage].init(WARPS);
     }
     shared.product_full.init(TEAM);
     shared.product_free.init(TEAM);
