@@ -35,3 +35,10 @@ __all__ = [
     "init",
     "utils",
 ]
+
+from minifw.nn import _exports
+
+globals().update(_exports.LAYERS)
+__all__.extend(_exports.LAYERS)
+vars(functional).update(_exports.FUNCTIONS)
+functional.__all__.extend(_exports.FUNCTIONS)

@@ -15,6 +15,7 @@ from minifw.kernels.cuda.backend import CudaBackend, Kernel, Runtime
 from minifw.nn import functional as F
 from minifw.ops.activations import ACTIVATIONS
 from minifw.ops.elementwise import COPY, Elementwise
+from tests.kernels.uses import USES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC has wheels for Linux only")
 DEVICE = minifw.device("cuda", 99)
@@ -78,6 +79,8 @@ def use_every_kernel(backend, dtype):
         rows, matrix = (minifw.empty(n, 256, dtype=dtype, device=DEVICE) for n in (2**16, 256))
         minifw.compile(lambda a, b, weight=weight: F.gelu(a @ weight(b)))(rows, matrix)
     Kernel(backend, "cudnn_seed", 1)  # only cuDNN asks for this one
+    for use in USES:
+        use(backend, dtype)
 
 
 @pytest.mark.parametrize(

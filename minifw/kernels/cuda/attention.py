@@ -114,3 +114,6 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
         kernel(batch * heads, *_fields(signature, arguments, BACKWARD, (7, -1)))
 
     return Plan(launch, carried_bytes)
+
+
+PLANNERS = {"attention": plan_forward, "attention_backward": plan_backward}

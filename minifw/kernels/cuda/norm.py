@@ -107,3 +107,6 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
         sums.finish(workspace, [to_weight, to_shift, to_bias])
 
     return Plan(launch, sums.workspace, 1 + sums.kernels)
+
+
+PLANNERS = {"norm": plan_norm, "add_norm": plan_add_norm, "norm_backward": plan_backward}

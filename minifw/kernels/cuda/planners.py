@@ -8,6 +8,7 @@ from typing import Any
 from minifw.core.backend import Plan, Signature
 from minifw.kernels.cuda import (
     attention,
+    batch_norm,
     elementwise,
     embedding,
     epilogue,
@@ -17,6 +18,7 @@ from minifw.kernels.cuda import (
     multi_tensor,
     norm,
     product_map,
+    recurrent,
     reduce,
     softmax,
 )
@@ -30,13 +32,12 @@ PLANNERS: Mapping[str, Callable[[Any, Signature], Plan | None]] = {
     "random": generating.plan_random,
     "matmul": matmul.plan_matmul,
     "product_map": product_map.plan_product_map,
-    "attention": attention.plan_forward,
-    "attention_backward": attention.plan_backward,
+    **attention.PLANNERS,
+    **batch_norm.PLANNERS,
+    **recurrent.PLANNERS,
     "epilogue": epilogue.plan_forward,
     "epilogue_backward": epilogue.plan_backward,
-    "norm": norm.plan_norm,
-    "add_norm": norm.plan_add_norm,
-    "norm_backward": norm.plan_backward,
+    **norm.PLANNERS,
     "softmax": softmax.plan_forward,
     "softmax_backward": softmax.plan_backward,
     "cross_entropy": softmax.plan_cross_entropy,

@@ -1,6 +1,10 @@
 """The one table of ops. `test_table.py` derives every generic test from it."""
 
-from tests.ops.table import creation, elementwise, fused, indexing, layers, reductions, views
+import importlib
+import pkgutil
 
-FAMILIES = creation, elementwise, fused, indexing, layers, reductions, views
-TABLE = [entry for family in FAMILIES for entry in family.ENTRIES]
+FAMILIES = [
+    importlib.import_module(module.name)
+    for module in pkgutil.iter_modules(__path__, f"{__name__}.")
+]
+TABLE = [entry for family in FAMILIES for entry in getattr(family, "ENTRIES", ())]
