@@ -22,7 +22,7 @@ from minifw.core.dtypes import (
     uint8,
 )
 from minifw.core.generator import Generator
-from minifw.core.layout import Size
+from minifw.core.layout import Size, channels_last, contiguous_format, preserve_format
 from minifw.core.modes import (
     autocast,
     enable_grad,
@@ -209,12 +209,14 @@ __all__ = [
     "bool",
     "cat",
     "ceil",
+    "channels_last",
     "chunk",
     "clamp",
     "clamp_max",
     "clamp_min",
     "clone",
     "compile",
+    "contiguous_format",
     "cos",
     "cuda",
     "cumsum",
@@ -307,6 +309,7 @@ __all__ = [
     "permute",
     "pi",
     "pow",
+    "preserve_format",
     "promote_types",
     "rand",
     "rand_like",

@@ -15,7 +15,7 @@ from minifw.core import dtypes, host
 from minifw.core.device import DeviceLike
 from minifw.core.device import device as Device
 from minifw.core.dtypes import Array
-from minifw.core.layout import Size, check_dim
+from minifw.core.layout import MemoryFormat, Size, check_dim, contiguous_format
 from minifw.core.state import Mode, interrupt_trace, state
 from minifw.core.storage import Storage
 from minifw.core.tape import Edge, Hook, Leaf, Record, RemovableHandle
@@ -133,8 +133,8 @@ class Tensor(TensorBase):
         interrupt_trace("it reads a tensor's address")
         return self._pointer
 
-    def is_contiguous(self) -> builtins.bool:
-        return self._layout.is_contiguous
+    def is_contiguous(self, *, memory_format: MemoryFormat = contiguous_format) -> builtins.bool:
+        return self._layout.has_format("is_contiguous", memory_format)
 
     def is_floating_point(self) -> builtins.bool:
         return self._layout.dtype.is_floating_point

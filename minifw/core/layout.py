@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import operator
@@ -30,6 +31,28 @@ class Size(tuple[int, ...]):
 
     def __repr__(self) -> str:
         return f"minifw.Size({list(self)})"
+
+
+class MemoryFormat(enum.Enum):
+    """A choice of strides by name. No tensor remembers one: it has only its strides."""
+
+    contiguous_format = enum.auto()
+    channels_last = enum.auto()  # (N, C, H, W) stored as (N, H, W, C)
+    preserve_format = enum.auto()
+
+    def __repr__(self) -> str:
+        return f"minifw.{self.name}"
+
+    __str__ = __repr__
+
+
+contiguous_format = MemoryFormat.contiguous_format
+channels_last = MemoryFormat.channels_last
+preserve_format = MemoryFormat.preserve_format
+
+
+def channels_last_order(ndim: int) -> Shape:
+    return (0, *range(2, ndim), 1)
 
 
 class Layout(NamedTuple):
@@ -82,6 +105,11 @@ class Layout(NamedTuple):
         return True
 
     @property
+    def is_channels_last(self) -> bool:
+        """Contiguous once dimension 1 has moved to the end. Any rank from 2 up can be."""
+        return self.ndim > 1 and self.permuted(channels_last_order(self.ndim)).is_contiguous
+
+    @property
     def is_dense(self) -> bool:
         """Contiguous in some order of the dimensions."""
         return self.is_contiguous or self.permuted(self.order).is_contiguous
@@ -117,6 +145,23 @@ class Layout(NamedTuple):
         row_major = self.is_contiguous or self.is_expanded
         return Layout.dense(element or self.dtype, self.shape, None if row_major else self.order)
 
+    def has_format(self, op: str, memory_format: MemoryFormat) -> bool:
+        if _checked_format(op, memory_format) is channels_last:
+            return self.ndim == 4 and self.is_channels_last
+        return self.is_contiguous
+
+    def in_format(self, op: str, memory_format: MemoryFormat | None) -> Layout:
+        """A dense layout of this shape. None preserves the order of dimensions."""
+        if memory_format is None or _checked_format(op, memory_format) is preserve_format:
+            return self.like()
+        if memory_format is contiguous_format:
+            return Layout.dense(self.dtype, self.shape)
+        if self.ndim != 4:
+            raise RuntimeError(
+                f"{op}: channels_last needs a tensor of rank 4, (N, C, H, W), not {self.shape}."
+            )
+        return Layout.dense(self.dtype, self.shape, channels_last_order(4))
+
     def permuted(self, order: Sequence[int]) -> Layout:
         shape = tuple(self.shape[dim] for dim in order)
         return Layout(self.dtype, shape, tuple(self.strides[dim] for dim in order))
@@ -146,6 +191,12 @@ class Layout(NamedTuple):
             remaining //= size
             step *= size
         return Layout(self.dtype, shape, tuple(reversed(strides)))
+
+
+def _checked_format(op: str, given: object) -> MemoryFormat:
+    if not isinstance(given, MemoryFormat):
+        raise TypeError(f"{op}: memory_format must be one of {list(MemoryFormat)}, not {given!r}.")
+    return given
 
 
 @_remembered

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from minifw.core import dtypes, host
 from minifw.core.backend import Backend, backend_for
 from minifw.core.device import DeviceLike
-from minifw.core.layout import Layout
+from minifw.core.layout import Layout, MemoryFormat, contiguous_format, preserve_format
 from minifw.core.state import interrupt_trace, state
 from minifw.core.tape import Gradients, Record
 from minifw.core.tensor_base import TensorBase
@@ -46,17 +46,16 @@ def copied_as(input: Tensor, layout: Layout) -> Tensor:
     return COPY(input, layout=layout)
 
 
-def clone(input: Tensor) -> Tensor:
-    return copied_as(input, input._layout.like())
+def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    return copied_as(input, input._layout.in_format("clone", memory_format))
 
 
-def contiguous(input: Tensor) -> Tensor:
-    layout = input._layout
-    return (
-        input
-        if layout.is_contiguous
-        else copied_as(input, Layout.dense(layout.dtype, layout.shape))
-    )
+def contiguous(input: Tensor, *, memory_format: MemoryFormat = contiguous_format) -> Tensor:
+    if input._layout.has_format("contiguous", memory_format):
+        return input
+    if memory_format is preserve_format:
+        raise RuntimeError("contiguous: preserve_format names no order to copy into. Use .clone().")
+    return copied_as(input, input._layout.in_format("contiguous", memory_format))
 
 
 def destination(
@@ -82,12 +81,19 @@ def to(
     dtype: dtypes.dtype | None = None,
     non_blocking: bool = False,
     copy: bool = False,
+    memory_format: MemoryFormat | None = None,
 ) -> Tensor:
-    """Move and cast. The input itself is returned if neither is needed."""
+    """Move, cast and reorder. The input itself is returned if none of these is needed."""
     device, dtype = destination(*args, device=device, dtype=dtype)
     result = input
     if device is not None and backend_for(device) is not input._storage.backend:
         result = _transfer(input, backend_for(device))
-    if dtype is not None and dtype is not input._layout.dtype:
-        result = copied_as(result, result._layout.like(dtype))
-    return clone(input) if copy and result is input else result
+    layout = result._layout
+    casts = dtype is not None and dtype is not layout.dtype
+    reorders = memory_format is not preserve_format and not (
+        memory_format is None or layout.has_format("to", memory_format)
+    )
+    if casts or reorders or (copy and result is input):
+        wanted = layout.in_format("to", memory_format)
+        return copied_as(result, Layout(dtype or layout.dtype, wanted.shape, wanted.strides))
+    return result

@@ -12,7 +12,7 @@ from minifw.core import dtypes, host
 from minifw.core.backend import backend_for
 from minifw.core.device import DeviceLike
 from minifw.core.dtypes import Array, Number
-from minifw.core.layout import Layout, as_ints
+from minifw.core.layout import Layout, MemoryFormat, as_ints
 from minifw.core.op import Op
 from minifw.core.state import interrupt_trace, state
 from minifw.core.storage import BorrowedStorage
@@ -29,6 +29,10 @@ class Options(TypedDict, total=False):
     dtype: dtypes.dtype | None
     device: DeviceLike | None
     requires_grad: bool
+
+
+class LikeOptions(Options, total=False):
+    memory_format: MemoryFormat | None
 
 
 def blank(
@@ -52,9 +56,13 @@ def blank(
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def blank_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def blank_like(
+    input: Tensor, *, memory_format: MemoryFormat | None = None, **options: Unpack[Options]
+) -> Tensor:
     tensor = blank(input.shape, input.dtype, input, **options)
-    tensor._layout = input._layout.like(tensor.dtype)
+    tensor._layout = input._layout.in_format("empty_like", memory_format)._replace(
+        dtype=tensor.dtype
+    )
     if tensor._leaf is not None:
         tensor._leaf.layout = tensor._layout
     return tensor
@@ -89,19 +97,19 @@ def full(size: Sequence[int], fill_value: TensorLike, **options: Unpack[Options]
     return _full("full", blank(size, dtypes.OF_NUMBER[type(value)], **options), value)
 
 
-def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def empty_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
     return blank_like(input, **options)
 
 
-def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def zeros_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
     return filled(blank_like(input, **options), 0)
 
 
-def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def ones_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
     return filled(blank_like(input, **options), 1)
 
 
-def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> Tensor:
+def full_like(input: Tensor, fill_value: Number, **options: Unpack[LikeOptions]) -> Tensor:
     return _full("full_like", blank_like(input, **options), fill_value)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from minifw._tensor import Tensor
 from minifw.core import dtypes
 from minifw.core.device import DeviceLike
+from minifw.core.layout import MemoryFormat
 from minifw.core.modes import no_grad
 from minifw.nn.parameter import Parameter
 from minifw.ops.conversion import destination
@@ -204,15 +205,21 @@ class Module:
         device: DeviceLike | None = None,
         dtype: dtypes.dtype | None = None,
         non_blocking: bool = False,
+        memory_format: MemoryFormat | None = None,
     ) -> Self:
-        """Move everything, and cast what is floating point. Parameters keep their identity."""
+        """Move everything, cast what is floating point, and reorder what has four dimensions.
+
+        Parameters keep their identity.
+        """
         device, dtype = destination(*args, device=device, dtype=dtype)
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"Module.to takes floating point dtypes only, not {dtype}.")
 
         @no_grad()
         def converted(tensor: Tensor) -> Tensor:
-            return tensor.to(device, dtype if tensor.is_floating_point() else None)
+            element = dtype if tensor.is_floating_point() else None
+            order = memory_format if tensor.ndim == 4 else None
+            return tensor.to(device, element, memory_format=order)
 
         for parameter in self.parameters():
             parameter.data = converted(parameter)
