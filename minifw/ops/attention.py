@@ -40,15 +40,18 @@ def _for_each_key_head(grad: Tensor, groups: int) -> Tensor:
     return grad if groups == 1 else grad.unflatten(-3, (grad.shape[-3] // groups, groups)).sum(-3)
 
 
-def _weights(q: Tensor, k: Tensor, mask: Any, causal: bool, scale: float) -> Tensor:
-    """The softmax of the masked scores. A row with nothing to attend to is all zero."""
+def weights_of(
+    q: Tensor, k: Tensor, mask: Any, *, causal: bool, scale: float, blind_is_nan: bool, **_: Any
+) -> Tensor:
+    """The softmax of the masked scores. A blind row, with nothing to attend to, is all zero."""
     scores = (q * scale) @ k.mT
     if causal:
         future = q.new_ones(scores.shape[-2:], dtype=dtypes.bool).triu(1)
         scores = scores + where(future, -math.inf, 0.0)
-    if mask is None or scores.numel() == 0:
+    if mask is not None:
+        scores = scores + (where(mask, 0.0, -math.inf) if mask.dtype is dtypes.bool else mask)
+    if blind_is_nan or scores.numel() == 0:
         return scores.softmax(-1)
-    scores = scores + (where(mask, 0.0, -math.inf) if mask.dtype is dtypes.bool else mask)
     blind = scores.detach().amax(-1, True) == -math.inf
     return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
 
@@ -78,11 +81,10 @@ class Attention(_AttentionKernel):
         call: Any,
         *,
         p: float,
-        causal: bool,
-        scale: float,
         groups: int,
+        **settings: Any,
     ) -> Tensor:
-        weights = _weights(widen(q), _for_each_query_head(k, groups), mask, causal, scale)
+        weights = weights_of(widen(q), _for_each_query_head(k, groups), mask, **settings)
         return drop(weights, key, call, p) @ _for_each_query_head(v, groups)
 
     def gradients(
@@ -101,9 +103,12 @@ class Attention(_AttentionKernel):
         causal: bool,
         scale: float,
         groups: int,
+        blind_is_nan: bool,
+        any_draws: bool,
     ) -> Gradients:
         inputs = q, k, v, mask, key, call
         settings = {"p": p, "causal": causal, "scale": scale, "groups": groups}
+        settings |= {"blind_is_nan": blind_is_nan, "any_draws": any_draws}
         if state.grad_enabled and p and self._has_own_mask(inputs, (out, log_total), settings):
             raise NotImplementedError(
                 "scaled_dot_product_attention: cuDNN drew this dropout mask and does not reveal "
@@ -145,13 +150,13 @@ class AttentionBackward(_AttentionKernel):
         *,
         mask_grad: bool,
         p: float,
-        causal: bool,
         scale: float,
         groups: int,
+        **settings: Any,
     ) -> Gradients:
         queries, grad = widen(q), widen(grad)
         keys, values = _for_each_query_head(k, groups), _for_each_query_head(v, groups)
-        weights = _weights(queries, keys, mask, causal, scale)
+        weights = weights_of(queries, keys, mask, scale=scale, **settings)
         kept = drop(weights, key, call, p)
         flow = kept * (grad @ values.mT)
         grad_scores = flow - weights * flow.sum(-1, True)
@@ -180,6 +185,35 @@ def _prepared(x: Tensor, batch: Shape) -> Tensor:
     return x._copied_as(Layout.dense(x.dtype, x.shape)) if needs_copy else x
 
 
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    key: Tensor | None,
+    call: Any,
+    *,
+    p: float,
+    causal: bool,
+    scale: float,
+    groups: int = 1,
+    blind_is_nan: bool = False,
+    any_draws: bool = False,
+) -> Tensor:
+    """Attention on checked operands, with the dropout of the Philox `key` and `call`.
+
+    The dropout mask is that of `dropout` on the contiguous weights, unless `any_draws` lets cuDNN
+    draw its own. With `blind_is_nan`, a row with nothing to attend to is NaN, as under `softmax`.
+    """
+    shared = -2 if groups == 1 else -3
+    batch = broadcast_shapes("attention", *(x.shape[:shared] for x in (q, k, v)))
+    q, k, v = (_prepared(x, (*batch, *x.shape[shared:-2])) for x in (q, k, v))
+    settings = {"p": p, "causal": causal, "scale": scale, "groups": groups}
+    return ATTENTION(
+        q, k, v, mask, key, call, **settings, blind_is_nan=blind_is_nan, any_draws=any_draws
+    )
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -206,9 +240,8 @@ def scaled_dot_product_attention(
             raise RuntimeError(f"{op}: with {facts}, the key's heads do not divide the query's.")
     shared = -2 if groups == 1 else -3
     batch = broadcast_shapes(op, *(x.shape[:shared] for x in (q, k, v)))
-    q, k, v = (_prepared(x, (*batch, *x.shape[shared:-2])) for x in (q, k, v))
     if mask is not None:
-        scores = (*q.shape[:-1], k.shape[-2])
+        scores = (*batch, *q.shape[shared:-1], k.shape[-2])
         if (
             mask.dtype.category == dtypes.INTEGER
             or broadcast_shapes(op, mask.shape, scores) != scores
@@ -219,6 +252,16 @@ def scaled_dot_product_attention(
             )
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
     philox_key, call, p = dropout_draw(op, q, dropout_p, training=True)
-    return ATTENTION(
-        q, k, v, mask, philox_key, call, p=p, causal=bool(is_causal), scale=scale, groups=groups
+    return attend(
+        q,
+        k,
+        v,
+        mask,
+        philox_key,
+        call,
+        p=p,
+        causal=bool(is_causal),
+        scale=scale,
+        groups=groups,
+        any_draws=True,
     )

@@ -50,6 +50,8 @@ def _plan_attention(name: str, signature: Signature, places: Sequence[int | None
     (q, k, v, mask), settings = signature.inputs[:4], signature.settings
     if q.ndim > 4 or 0 in (k.numel, v.numel) or (mask and mask.dtype is not dtypes.bool):
         return None
+    if mask and settings["blind_is_nan"]:
+        return None
     scores = (*q.shape[:-1], k.shape[-2])
     value = value_type([q, k, v], math.prod(scores) >= SMALLEST_FUSED)
     if value is None:

@@ -112,6 +112,8 @@ def _forward(
 def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
     # The backward op's inputs begin with the forward op's inputs and outputs.
     layouts, settings = (signature.inputs + signature.outputs)[:8], signature.settings
+    if settings["p"] and not settings["any_draws"]:
+        return None
     return _forward(backend, layouts, settings["p"], settings["causal"], settings["scale"])
 
 
