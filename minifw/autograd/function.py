@@ -162,6 +162,6 @@ def _with_own_memory(output: Tensor, inputs: Sequence[Any]) -> Tensor:
 
 def _note_write(output: Tensor, edge: Edge) -> None:
     """The values are in place already: this write only tells the tape, and the base of a view."""
-    version = output._storage.writes[0]
+    version = output._storage.writes.watched
     output.copy_(output._alias(edge))
-    output._storage.writes[0] = version
+    output._storage.writes.watched = version

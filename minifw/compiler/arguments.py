@@ -145,10 +145,10 @@ class Disguise:
         """After an eager run: tell the argument's base of a differentiable write to it."""
         tensor, written = self.tensor, self.tensor._alias(self.tensor._edge)
         if self._owes_history and not tensor.is_leaf:
-            tensor._edge, tensor._base, version = self._edge, self._base, self._real.writes[0]
+            tensor._edge, tensor._base, version = self._edge, self._base, self._real.writes.watched
             with Mode(grad_enabled=True):
                 tensor.copy_(written)
-            self._real.writes[0] = version
+            self._real.writes.watched = version
 
     def let_go(self) -> None:
         """A recording holds the slot and the record, which must not keep the argument alive."""

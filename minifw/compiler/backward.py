@@ -138,7 +138,7 @@ class History:
         borrowers = {x: slot for x, slot in self._lent.items() if slot.origin is not Origin.OUTSIDE}
         with self._lock:
             for saved in self._saved:  # the call's own record has checked the versions
-                saved.version = saved.storage.writes[0]
+                saved.version = saved.storage.writes.watched
             try:
                 for storage, slot in borrowers.items():
                     lent = memory[slot]._storage

@@ -109,9 +109,9 @@ class CompiledFunction:
 
     def _probe(self, arguments: Arguments, shared: list[Storage]) -> Any:
         """Run eagerly, to see if it writes to `shared`: a trace would get that history wrong."""
-        before = [storage.writes[0] for storage in shared]
+        before = [storage.writes.watched for storage in shared]
         result = self._function(*arguments.args, **arguments.kwargs)
-        if [storage.writes[0] for storage in shared] == before:
+        if [storage.writes.watched for storage in shared] == before:
             self._cache.eager_calls += 1
             self._cache.harmless_sharing.add(arguments.key)
         else:

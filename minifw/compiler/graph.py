@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 from minifw.core.backend import ALIGNMENT, Backend, Plan
 from minifw.core.layout import Layout
 from minifw.core.op import Op, find_plan
-from minifw.core.storage import Storage
+from minifw.core.storage import Storage, Writes
 from minifw.core.tape import Edge, Record
 
 Position: TypeAlias = tuple[int, ...]  # a node's replacements extend its position, so sort there
@@ -36,7 +36,7 @@ class Slot:
     origin: Origin
     backend: Backend
     nbytes: int
-    writes: list[int]  # the count that its Storages share
+    writes: Writes  # the counts that its Storages share
     storage: Storage | None = None  # the real one, for OUTSIDE and ARGUMENT
     first_byte: int = 0  # of an argument within its storage: only its own span is copied
 

@@ -64,10 +64,10 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
 
 
 def _optimise(tracer: Tracer) -> None:
-    counts = {slot: slot.writes[0] for slot in list(tracer.slots.values())}
+    counts = {slot: slot.writes.watched for slot in list(tracer.slots.values())}
     run_late_passes(tracer)
     for slot, count in counts.items():  # expanding a definition writes nothing new
-        slot.writes[0] = count
+        slot.writes.watched = count
 
 
 def _outputs(trace: Trace) -> Outputs:

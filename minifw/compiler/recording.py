@@ -94,7 +94,7 @@ class Recording:
         self._outside = {slot.storage for slot in program.outside}
         self._overwritten = {slot.storage for slot in program.outside if slot in program.written}
         self._borrows = BorrowedStorage in map(type, self._outside)
-        self._counted_outside = [slot for slot in program.outside if slot in self.counted]
+        self._written_outside = [slot for slot in program.outside if slot in program.written]
         self._leaves = {use.owner for use in self.grads}
         self._read_grads = [use for use in self.grads if use.expected is not UNCHANGED]
 
@@ -148,11 +148,14 @@ class Recording:
             {slot: tensors[number] for slot, number in self.arguments.items()},
             [storages[slot].pointer for slot in program.outside],
         )
-        for slot in self._counted_outside:
-            storages[slot].writes[0] += 1
+        for slot in self._written_outside:
+            writes = storages[slot].writes
+            writes.total += 1
+            writes.watched += slot in self.counted
         for slot, number in self.arguments.items():
             if slot in program.written:
                 program.copy_back(slot, tensors[number])
+                tensors[number]._storage.writes.total += 1
             if slot in self.counted:
                 tensors[number]._count_write()
         return storages

@@ -103,7 +103,12 @@ class Tracer:
         return storage
 
     def record(
-        self, op: Op, inputs: Sequence[Any], outputs: Sequence[Any], settings: Mapping[str, Any]
+        self,
+        op: Op,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        settings: Mapping[str, Any],
+        record: Record | None,
     ) -> None:
         reads, writes = list(map(self.place_of, inputs)), list(map(self.place_of, outputs))
         node = Node(op, reads, writes, settings, next(self._positions), user_line())

@@ -72,6 +72,7 @@ class Op:
 
     # What the compiler may assume of the op's kernels, so as to drop casts and copies beside it.
     reads_any_float: tuple[str, ...] = ()  # inputs that may arrive in a narrower float type
+    reads_any_strides: tuple[str, ...] = ()  # inputs that may be slices of a larger tensor
     writes_any_float: tuple[str, ...] = ()  # outputs that may be stored in another float type
     writes_any_strides: tuple[str, ...] = ()  # outputs that may be slices of a larger tensor
     may_overwrite: str | None = None  # an input whose memory can take the output, if both match
@@ -100,12 +101,19 @@ class Op:
         return self.apply(inputs, settings)
 
     def apply(
-        self, inputs: Sequence[Any], settings: Mapping[str, Any], out: Sequence[Any] | None = None
+        self,
+        inputs: Sequence[Any],
+        settings: Mapping[str, Any],
+        out: Sequence[Any] | None = None,
+        tapes_out: bool = False,
     ) -> Sequence[Any]:
-        """Check, allocate, launch or record, and extend the tape. Writes to `out` are not taped."""
+        """Check, allocate, launch or record, and extend the tape.
+
+        Writes to `out` are not taped, unless `tapes_out`: their history is then replaced.
+        """
         backend = self._common_backend(inputs if out is None else (*inputs, *out))
         described = tuple(map(describe, inputs))
-        edges = _edges_of(inputs) if state.grad_enabled and out is None else None
+        edges = _edges_of(inputs) if state.grad_enabled and (out is None or tapes_out) else None
         if edges and not (self.rules or self.joint_rule):
             if self.definition is not None:
                 return self.define(inputs, settings)
@@ -120,10 +128,9 @@ class Op:
             for tensor in out:
                 tensor._count_write()
 
-        if edges:
-            self.extend_tape(edges, described, inputs, outputs, settings)
+        record = self.extend_tape(edges, described, inputs, outputs, settings) if edges else None
         if state.tracer is not None:
-            state.tracer.record(self, inputs, outputs, settings)
+            state.tracer.record(self, inputs, outputs, settings, record)
         if state.tracer is None:  # also if the tracer has just given up
             self.run(backend, inputs, outputs, settings)
         return outputs
@@ -179,9 +186,12 @@ class Op:
             return False
         if layout.strides == usual.strides:
             return True
-        *outer, inner = (stride * element.itemsize for stride in layout.strides)
-        rows_are_aligned = inner == element.itemsize and not any(x % ALIGNMENT for x in outer)
-        return name in self.writes_any_strides and rows_are_aligned
+        return name in self.writes_any_strides and _has_aligned_rows(layout)
+
+    def can_load(self, index: int, layout: Layout) -> bool:
+        """Whether input `index` may have these strides, whatever it had when the op was called."""
+        is_free = index < len(self.inputs) and self.inputs[index] in self.reads_any_strides
+        return is_free and _has_aligned_rows(layout)
 
     def kernel_settings(self, signature: Signature) -> Mapping[str, Any]:
         """What the kernel is told besides layouts."""
@@ -206,7 +216,7 @@ class Op:
         inputs: Sequence[Any],
         outputs: Sequence[Any],
         settings: Mapping[str, Any],
-    ) -> None:
+    ) -> Record | None:
         if self.joint_rule is not None:
             rules = [self.joint_rule]
         else:
@@ -228,6 +238,7 @@ class Op:
             differentiable = output is not None and output._layout.dtype.is_floating_point
             if rules and differentiable and index not in statistics:
                 output._edge = (record, index)
+        return record if rules else None
 
     def _common_backend(self, values: Sequence[Any]) -> Backend:
         backends = {value._storage.backend for value in values if isinstance(value, TensorBase)}
@@ -246,7 +257,11 @@ class View(Op):
     """An op that launches nothing: `infer` gives each output's layout and its extra offset."""
 
     def apply(
-        self, inputs: Sequence[Any], settings: Mapping[str, Any], out: Sequence[Any] | None = None
+        self,
+        inputs: Sequence[Any],
+        settings: Mapping[str, Any],
+        out: Sequence[Any] | None = None,
+        tapes_out: bool = False,
     ) -> Sequence[Any]:
         (source,) = inputs
         edge = source._current_edge()
@@ -282,6 +297,11 @@ def describe(value: Any) -> Any:
     if isinstance(value, TensorBase):
         return value._layout
     return None if value is None else type(value)
+
+
+def _has_aligned_rows(layout: Layout) -> bool:
+    *outer, inner = layout.strides
+    return inner == 1 and all(x and x * layout.dtype.itemsize % ALIGNMENT == 0 for x in outer)
 
 
 def _edges_of(inputs: Sequence[Any]) -> list[Edge | None] | None:

@@ -27,9 +27,14 @@ class Tracer(Protocol):
         """A storage with no memory yet."""
 
     def record(
-        self, op: Op, inputs: Sequence[Any], outputs: Sequence[Any], settings: Mapping[str, Any]
+        self,
+        op: Op,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        settings: Mapping[str, Any],
+        record: Record | None,
     ) -> None:
-        """Note an op instead of launching it."""
+        """Note an op instead of launching it. `record` is what it put on the tape."""
 
     def feed(self, backend: Backend, read: Callable[[], Array]) -> Tensor:
         """A tensor filled from `read()` before each replay."""

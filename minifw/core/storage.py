@@ -14,6 +14,16 @@ from minifw.core.layout import Layout
 from minifw.core.state import state
 
 
+class Writes:
+    """How often some memory was written. Two Storages over the same bytes share one."""
+
+    __slots__ = ("total", "watched")
+
+    def __init__(self) -> None:
+        self.watched = 0  # those that autograd hears of: not through `.data`
+        self.total = 0
+
+
 class Storage:
     """Memory, and a count of the writes to it. While tracing, the memory may not exist yet."""
 
@@ -24,7 +34,7 @@ class Storage:
         self.nbytes = nbytes
         self.owner = owner
         self.pointer = pointer
-        self.writes = [0]  # a list, so that two Storages over the same bytes can share the count
+        self.writes = Writes()
 
 
 class BorrowedStorage(Storage):

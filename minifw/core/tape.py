@@ -30,14 +30,14 @@ class Saved:
         self.storage = tensor._storage
         self.layout = tensor._layout
         self.offset = tensor._offset
-        self.version = tensor._storage.writes[0]
+        self.version = tensor._storage.writes.watched
         # An edge to the record's own output would make a cycle, so it is rebuilt on use.
         self.edge = tensor._current_edge() if output is None else None
         self.output = output
 
     @property
     def is_stale(self) -> bool:
-        return self.storage.writes[0] != self.version
+        return self.storage.writes.watched != self.version
 
     def unpack(self, record: Record) -> Tensor:
         if self.is_stale:

@@ -41,8 +41,9 @@ class TensorBase:
         return self._storage.pointer + self._offset * self._layout.dtype.itemsize
 
     def _count_write(self) -> None:
+        self._storage.writes.total += 1
         if not (self if self._base is None else self._base)._unwatched:
-            self._storage.writes[0] += 1
+            self._storage.writes.watched += 1
 
     def _current_edge(self) -> Edge | None:
         """A view's history is rebuilt on first use after a write has changed its base's."""

@@ -44,9 +44,10 @@ def _contract(a: Tensor, b: Tensor, summed: list[int]) -> Tensor:
     rows = [d for d in range(a.ndim) if b.shape[d] == 1]
     columns = [d for d in range(a.ndim) if a.shape[d] == 1 and d not in rows]
     batch = [d for d in range(a.ndim) if d not in inner + rows + columns]
-    count, m, k, n = (math.prod(shape[d] for d in dims) for dims in (batch, rows, inner, columns))
+    m, k, n = (math.prod(shape[d] for d in dims) for dims in (rows, inner, columns))
+    stack = [shape[d] for d in batch]  # left apart, so that the compiler sees the heads
     order = batch + rows + inner + columns
-    result = matmul(a.permute(order).reshape(count, m, k), b.permute(order).reshape(count, k, n))
+    result = matmul(a.permute(order).reshape(*stack, m, k), b.permute(order).reshape(*stack, k, n))
     return result.view([1 if d in inner else shape[d] for d in order]).movedim(range(a.ndim), order)
 
 
@@ -70,4 +71,11 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         other = others.pop(0)
         finished = [d for d in summed if all(x.shape[d] == 1 for x in others)]
         result = _contract(result, other, finished)
-    return result.sum(tuple(summed), dtype=result.dtype) if summed else result
+    if not summed:
+        return result
+    if len(tensors) == 1 or result.shape[len(output) :].numel() != 1:
+        return result.sum(tuple(summed), dtype=result.dtype)
+    result = result.squeeze(tuple(summed))
+    if not result._layout.is_contiguous:
+        return result
+    return result._alias(result._edge)  # nobody else has its base, so writes need not rebase

@@ -127,6 +127,9 @@ class Elementwise(Op):
         # If storing the result already rounds it, as a cast's does, that must not be skipped.
         return layout.dtype is usual.dtype or self.types(inputs)[1] is usual.dtype
 
+    def can_load(self, index: int, layout: Layout) -> bool:
+        return True
+
     def kernel_settings(self, signature: Signature) -> Mapping[str, Any]:
         count = len(signature.inputs)
         return {"formula": Formula((self.step(signature.inputs, range(count)),), (count,))}

@@ -66,7 +66,7 @@ def _is_recorded(op: str, target: Tensor, sources: Sequence[TensorLike]) -> bool
             f"{op}: a leaf Variable that requires grad, or a view of one, is being used in an "
             "in-place operation. Write under minifw.no_grad(), or use the out-of-place op."
         )
-    return any(isinstance(x, TensorBase) and x.requires_grad for x in (base, *sources))
+    return any(map(_has_history, (base, *sources)))
 
 
 def _check_fits(op: str, target: Tensor, shape: Sequence[int]) -> None:
@@ -89,6 +89,15 @@ def _clashes(target: Tensor, source: TensorLike) -> bool:
         return False
     ends = (x._pointer + x._layout.nbytes for x in (source, target))
     return max(source._pointer, target._pointer) < min(ends)
+
+
+def _has_history(value: TensorLike) -> bool:
+    return isinstance(value, TensorBase) and value.requires_grad
+
+
+def _shares_memory(target: Tensor, source: TensorLike) -> bool:
+    is_alias = isinstance(source, TensorBase) and source._storage.writes is target._storage.writes
+    return is_alias or _clashes(target, source)
 
 
 def copy_(target: Tensor, src: TensorLike, non_blocking: bool = False) -> Tensor:
@@ -118,10 +127,17 @@ def update(target: Tensor, op: Elementwise, *others: TensorLike) -> Tensor:
         if any(_clashes(target, other) for other in operands):
             return COPY(op(*operands), out=target)
         return op(*operands, out=target)
-    if any(op.inputs[0] in rule.names for rule in op.rules.values()):
+    rules = [rule for index, rule in op.rules.items() if _has_history(operands[index])]
+    if any(op.inputs[0] in rule.names for rule in rules):
         # A gradient needs the old values, which are about to be overwritten.
         before = target.clone()
         operands = [before if operand is target else operand for operand in operands]
+    first = operands[0]
+    is_whole = _base_of(target) is target and result.dtype is target.dtype
+    if is_whole and not any(_shares_memory(target, other) for other in operands[1:]):
+        op.apply([first._alias(first._edge), *operands[1:]], {}, [target], tapes_out=True)
+        target._set_history(target._edge)
+        return target
     values = op(*operands).to(target.dtype)
     if _base_of(target) is not target:
         return copy_(target, values)

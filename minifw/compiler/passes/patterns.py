@@ -44,7 +44,7 @@ class Matcher:
         result: Place | None = node.outputs[0]
         if node.is_settled or result is None or self._graph.producer(result.slot) is not node:
             return False
-        return result.slot.writes[0] == 0
+        return result.slot.writes.watched == 0
 
     def producer(
         self, node: Node, index: int, fits: Callable[[Node], bool], *, shared: bool = False

@@ -1,4 +1,4 @@
-"""Launches reduce.cu, for the reduction ops and for other kernels' partial sums."""
+"""Launches the reduction ops, and finishes other kernels' partial sums."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.shaping import (
+    THREADS,
     WARP,
     index_type,
     next_power_of_two,
@@ -22,7 +23,7 @@ REDUCE_THREADS = 512
 ELEMENTS_PER_THREAD = 8  # fewer, and threads mostly wait for each other
 SHORTEST_SPLIT = 64  # a second pass pays only when threads would each fold more than this
 COALESCED_OUTPUTS = 8  # neighbours that fill one 32-byte sector with float32
-SUM = {"COMBINE": "x + y", "IDENTITY": "0"}
+FINISHED_COLUMNS = 8  # per block of finish_sums.cu
 
 
 def _plan(
@@ -107,20 +108,28 @@ class ColumnSums:
     ) -> None:
         self.types = [out and value for out in outputs]  # of the partial sums; None if unwanted
         self.workspace = 0
-        self._starts, self._plans = [], []
+        self._starts = []
         for out in outputs:
             self._starts.append(self.workspace)
-            partials = out and Layout.dense(value, (parts, out.numel))
-            self._plans.append(
-                out and _plan(backend, partials, [0], value, out.dtype, SUM, may_split=False)
+            self.workspace += ceil_div(parts * out.numel * value.itemsize, 16) * 16 if out else 0
+        self._wanted = [index for index, out in enumerate(outputs) if out is not None]
+        self.kernels = min(len(self._wanted), 1)
+        if self.kernels:
+            stored = [outputs[index].dtype.name for index in self._wanted]
+            stores = " ".join(
+                f"if (output == {i}) (({name}*)args.targets[{i}])[column] = convert<{name}>(total);"
+                for i, name in enumerate(stored)
             )
-            self.workspace += ceil_div(partials.nbytes, 16) * 16 if out else 0
-        self.kernels = sum(out is not None for out in outputs)
+            constants = {"Value": value, "OUTPUTS": len(stored), "COLUMNS": FINISHED_COLUMNS}
+            self._kernel = Kernel(backend, "finish_sums", THREADS, STORES=stores, **constants)
+            widths = [outputs[index].numel for index in self._wanted]
+            self._grid = ceil_div(max(widths), FINISHED_COLUMNS), len(widths)
+            self._sizes = *widths, parts
 
     def addresses(self, workspace: int) -> list[int]:
         return [workspace + start for start in self._starts]
 
     def finish(self, workspace: int, targets: Sequence[int]) -> None:
-        for plan, start, target in zip(self._plans, self._starts, targets, strict=True):
-            if plan is not None:
-                plan.launch((workspace + start, target))
+        if self.kernels:
+            partials = (workspace + self._starts[index] for index in self._wanted)
+            self._kernel(self._grid, *partials, *(targets[i] for i in self._wanted), *self._sizes)
