@@ -5,6 +5,8 @@ from __future__ import annotations
 from minifw._tensor import Tensor
 from minifw.nn import functional as F
 from minifw.nn.modules.module import Module
+from minifw.ops.ctc import ctc_loss
+from minifw.ops.lengths import Lengths
 
 
 class CrossEntropyLoss(Module):
@@ -40,3 +42,17 @@ class MSELoss(Module):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(input, target, reduction=self.reduction)
+
+
+class CTCLoss(Module):
+    def __init__(
+        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
+    ) -> None:
+        super().__init__()
+        self.blank, self.reduction, self.zero_infinity = blank, reduction, zero_infinity
+
+    def forward(
+        self, log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths
+    ) -> Tensor:
+        settings = self.blank, self.reduction, self.zero_infinity
+        return ctc_loss(log_probs, targets, input_lengths, target_lengths, *settings)
