@@ -11,8 +11,6 @@ from minifw.ops.gradients import as_list
 from minifw.ops.joining import stack
 from minifw.ops.multi_tensor import scale_all_, total_norm
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
-
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [grad for parameter in as_list(parameters) if (grad := parameter.grad) is not None]

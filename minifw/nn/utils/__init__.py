@@ -1,0 +1,6 @@
+"""Clipping gradients, and batching sequences."""
+
+from minifw.nn.utils import rnn
+from minifw.nn.utils._clipping import clip_grad_norm_, clip_grad_value_
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_", "rnn"]
