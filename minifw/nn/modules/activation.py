@@ -5,6 +5,7 @@ from __future__ import annotations
 from minifw._tensor import Tensor
 from minifw.nn import functional as F
 from minifw.nn.modules.module import Module
+from minifw.ops.saturating import relu6
 
 
 class _MaybeInPlace(Module):
@@ -19,6 +20,11 @@ class _MaybeInPlace(Module):
 class ReLU(_MaybeInPlace):
     def forward(self, input: Tensor) -> Tensor:
         return F.relu(input, self.inplace)
+
+
+class ReLU6(_MaybeInPlace):
+    def forward(self, input: Tensor) -> Tensor:
+        return relu6(input, self.inplace)
 
 
 class SiLU(_MaybeInPlace):

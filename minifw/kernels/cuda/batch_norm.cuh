@@ -1,0 +1,36 @@
+// What batch norm's two kernels share, so that backward finds the very sign that forward did.
+#pragma once
+#include "channels.cuh"
+#include "scalar.cuh"
+
+struct Operands {  // any may be absent
+  const X* x;
+  const Weight* weight;
+  const Bias* bias;
+  const Residual* residual;
+  const Mean* mean;
+  const Variance* variance;
+  float64 eps;
+};
+
+struct Affine {
+  Values mean, inverse_deviation, scale, bias;
+
+  INLINE Affine(const Operands& given, const Channels& shape) {
+    mean = shape.spread(given.mean);
+    bias = shape.spread(given.bias);
+    const Values weight = shape.spread(given.weight, 1), variance = shape.spread(given.variance);
+    EACH(i, VECTOR) {
+      inverse_deviation[i] = present<Variance> ? rsqrt(variance[i] + Value(given.eps)) : 1;
+      scale[i] = inverse_deviation[i] * weight[i];
+    }
+  }
+
+  // The mean is not folded into the bias: beside a large one, x * scale would lose its digits.
+  INLINE Value before_activation(int i, Value x, Value residual) const {
+    const Value z = fma(x - mean[i], scale[i], bias[i]);
+    return present<Residual> ? z + residual : z;
+  }
+};
+
+INLINE Value activate(Value x) { return ACTIVATION; }

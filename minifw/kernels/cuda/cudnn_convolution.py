@@ -1,0 +1,133 @@
+"""Convolution and its two gradients through cuDNN.
+
+Eager mode takes the first engine that cuDNN suggests. Before a graph is captured the suggestions
+are timed, and the winner is kept on disk.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from minifw.core import dtypes
+from minifw.core.backend import Plan, Signature
+from minifw.core.layout import Layout, channels_last_order
+from minifw.kernels.cache import cached
+from minifw.kernels.cuda.backend import CudaBackend, Task
+from minifw.kernels.cuda.cudnn_attention import _library, _stream_lock
+from minifw.kernels.shaping import tensors_of
+
+SUGGESTIONS = 12
+SMALLEST_WORKSPACE = 32 << 20  # the room that a timed engine has, unless the first needs more
+TIMED_LAUNCHES, TIMED_ROUNDS = 2, 3
+DATA_TYPES = {
+    dtypes.float16: "HALF",
+    dtypes.bfloat16: "BFLOAT16",
+    dtypes.float32: "FLOAT",
+    dtypes.float64: "DOUBLE",
+}
+# Engines with these notes round more than a plain sum does, or differently from run to run.
+REFUSED_NOTES = [
+    "DOWN_CONVERT_INPUTS",
+    "REDUCED_PRECISION_REDUCTION",
+    "FFT",
+    "WINOGRAD",
+    "NONDETERMINISTIC",
+]
+
+
+class Convolution:
+    """The graph of one of the three ops, and the engines that cuDNN suggests for it."""
+
+    def __init__(self, runtime: Any, node: str, layouts: Sequence[Layout], geometry: Any) -> None:
+        self.runtime, element = runtime, layouts[0].dtype
+        self.cudnn, self.handle = cudnn, _ = _library(runtime)
+        self.key = repr((node, element, geometry, runtime.name, cudnn.backend_version()))
+        value = getattr(cudnn.data_type, DATA_TYPES[dtypes.widened(element)])
+        graph = self.graph = cudnn.pygraph(
+            io_data_type=getattr(cudnn.data_type, DATA_TYPES[element]),
+            intermediate_data_type=value,
+            compute_data_type=value,
+            handle=self.handle,
+        )
+        first, second = (
+            graph.tensor(x.shape, x.strides, uid=uid) for uid, x in enumerate(layouts[:2], 1)
+        )
+        _, stride, padding, dilation = map(list, zip(*geometry.window, strict=True))
+        out = getattr(graph, node)(first, second, padding=padding, stride=stride, dilation=dilation)
+        out.set_output(True).set_dim(layouts[2].shape).set_stride(layouts[2].strides).set_uid(3)
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        # On tensor cores, float32 would be cut to TF32.
+        notes = [*REFUSED_NOTES, *["TENSOR_CORE"] * (element is dtypes.float32)]
+        graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in notes])
+        graph.check_support()
+        self.choice, self.is_tuned = next(self._engines(), None), False
+
+    def _engines(self) -> Iterator[int]:
+        """Those that can be built, from the most promising."""
+        for index in range(self.graph.get_execution_plan_count()):
+            try:
+                self.graph.build_plan_at_index(index)
+            except (self.cudnn.cudnnGraphNotSupportedError, RuntimeError):
+                continue
+            yield index
+
+    def plan(self) -> Plan | None:
+        if self.choice is None:
+            return None
+        workspace = max(
+            self.graph.get_workspace_size_plan_at_index(self.choice), SMALLEST_WORKSPACE
+        )
+        self.graph.deselect_workspace_greater_than(workspace)
+        return Plan(self.launch, workspace, tune=self.tune)
+
+    def launch(self, arguments: Sequence[Any]) -> None:
+        *tensors, workspace = arguments
+        pointers = dict(enumerate(tensors, 1))
+        with _stream_lock:
+            self.cudnn.set_stream(handle=self.handle, stream=self.runtime.stream)
+            self.graph.execute_plan_at_index(pointers, workspace, self.choice, self.handle)
+
+    def tune(self, arguments: Sequence[Any]) -> None:
+        def time_of(choice: int) -> float:
+            self.choice = choice
+
+            def launches() -> None:
+                for _ in range(TIMED_LAUNCHES):
+                    self.launch(arguments)
+
+            replay = self.runtime.capture([Task(launches)])
+            replay()
+            return float(min(self.runtime.milliseconds(replay) for _ in range(TIMED_ROUNDS)))
+
+        def fastest() -> bytes:
+            return b"%d" % min(itertools.islice(self._engines(), SUGGESTIONS), key=time_of)
+
+        if not self.is_tuned:
+            self.choice, self.is_tuned = int(cached("convolutions", self.key, fastest)), True
+            self.graph.build_plan_at_index(self.choice)
+
+
+def plan_convolution(backend: CudaBackend, signature: Signature, *, node: str) -> Plan | None:
+    geometry, tensors = signature.settings["geometry"], tensors_of(signature)
+    if not (backend.runtime.has_libraries and signature.aligned and all(x.numel for x in tensors)):
+        return None
+    # cuDNN tells the order from the strides, so those of size-one dimensions must follow it too.
+    order = channels_last_order(4) if geometry.channels_last else None
+    layouts = [Layout.dense(x.dtype, x.shape, order) for x in tensors]
+    cudnn, _ = _library(backend.runtime)
+    try:
+        return Convolution(backend.runtime, node, layouts, geometry).plan()
+    except cudnn.cudnnGraphNotSupportedError:
+        return None
+
+
+PLANNERS = {
+    "convolution": functools.partial(plan_convolution, node="conv_fprop"),
+    "convolution_input_gradient": functools.partial(plan_convolution, node="conv_dgrad"),
+    "convolution_weight_gradient": functools.partial(plan_convolution, node="conv_wgrad"),
+}

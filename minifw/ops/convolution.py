@@ -1,0 +1,222 @@
+"""Convolution, and its two gradients.
+
+The three ops are linear in each input, and each one's gradients are the other two. So derivatives
+of any order run the same kernels. The definitions unfold the windows and multiply matrices.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from minifw.core.layout import Layout, Shape
+from minifw.core.modes import autocast_down
+from minifw.core.op import Op
+from minifw.ops.batch_norm import apply_channels, check_channel_operands
+from minifw.ops.elementwise import widen
+from minifw.ops.joining import pad
+from minifw.ops.matmul import product
+from minifw.ops.windows import (
+    Sizes,
+    Window,
+    as_images,
+    image_layout,
+    like_input,
+    output_plane,
+    prefers_channels_last,
+    sliding,
+    stored_as,
+    summed_windows,
+    windows_of,
+)
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+class Geometry(NamedTuple):
+    """One convolution, as all three ops see it."""
+
+    x: Shape
+    weight: Shape
+    out: Shape
+    window: Window
+    groups: int
+    channels_last: bool  # the order of all three tensors
+
+
+def _matrices(x: Tensor, groups: int) -> Tensor:
+    """(N, C, OH, OW, ...) as a matrix per group: a row per pixel, with the channels innermost."""
+    grouped = x.unflatten(1, (groups, x.shape[1] // groups)).movedim(2, -1).transpose(0, 1)
+    return grouped.reshape(groups, math.prod(grouped.shape[1:4]), math.prod(grouped.shape[4:]))
+
+
+def _images(matrices: Tensor, pixels: Shape, taps: Shape, channels: int) -> Tensor:
+    """Undo `_matrices`. `pixels` is (N, OH, OW)."""
+    groups = len(matrices)
+    grouped = matrices.view(groups, *pixels, *taps, channels // groups)
+    return grouped.transpose(0, 1).movedim(-1, 2).flatten(1, 2)
+
+
+def _filters(weight: Tensor, groups: int) -> Tensor:
+    """A matrix per group, with a row per output channel."""
+    rows = widen(weight).permute(0, 2, 3, 1)
+    return rows.reshape(groups, len(rows) // groups, math.prod(rows.shape[1:]))
+
+
+def _pixels(geometry: Geometry) -> Shape:
+    return geometry.out[0], *geometry.out[2:]
+
+
+class _Convolution(Op):
+    def on(self, first: Tensor, second: Tensor, geometry: Geometry) -> Tensor:
+        """Apply the op, after packing both operands in the geometry's order."""
+        operands = (stored_as(x, geometry.channels_last) for x in (first, second))
+        return self(*operands, geometry=geometry)
+
+
+class Convolution(_Convolution):
+    def infer(self, x: Layout, weight: Layout, *, geometry: Geometry) -> Layout:
+        return image_layout(x.dtype, geometry.out, geometry.channels_last)
+
+    def definition(self, x: Tensor, weight: Tensor, *, geometry: Geometry) -> Tensor:
+        columns = _matrices(windows_of(widen(x), geometry.window), geometry.groups)
+        result = product(columns, _filters(weight, geometry.groups).mT)
+        return _images(result, _pixels(geometry), (), len(weight))
+
+    def grad_x(self, grad: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+        return INPUT_GRADIENT.on(grad, weight, geometry)
+
+    def grad_weight(self, grad: Tensor, x: Tensor, geometry: Geometry) -> Tensor:
+        return WEIGHT_GRADIENT.on(x, grad, geometry)
+
+
+class ConvolutionInputGradient(_Convolution):
+    def infer(self, upstream: Layout, weight: Layout, *, geometry: Geometry) -> Layout:
+        return image_layout(upstream.dtype, geometry.x, geometry.channels_last)
+
+    def definition(self, upstream: Tensor, weight: Tensor, *, geometry: Geometry) -> Tensor:
+        groups = geometry.groups
+        columns = product(_matrices(widen(upstream), groups), _filters(weight, groups))
+        windows = _images(columns, _pixels(geometry), weight.shape[2:], geometry.x[1])
+        return summed_windows(windows, geometry.window, geometry.x[2:])
+
+    def grad_upstream(self, grad: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+        return CONVOLUTION.on(grad, weight, geometry)
+
+    def grad_weight(self, grad: Tensor, upstream: Tensor, geometry: Geometry) -> Tensor:
+        return WEIGHT_GRADIENT.on(grad, upstream, geometry)
+
+
+class ConvolutionWeightGradient(_Convolution):
+    def infer(self, x: Layout, upstream: Layout, *, geometry: Geometry) -> Layout:
+        return image_layout(x.dtype, geometry.weight, geometry.channels_last)
+
+    def definition(self, x: Tensor, upstream: Tensor, *, geometry: Geometry) -> Tensor:
+        columns = _matrices(windows_of(widen(x), geometry.window), geometry.groups)
+        filters = product(_matrices(widen(upstream), geometry.groups).mT, columns)
+        outputs, inputs, *taps = geometry.weight
+        return filters.view(outputs, *taps, inputs).permute(0, 3, 1, 2)
+
+    def grad_x(self, grad: Tensor, upstream: Tensor, geometry: Geometry) -> Tensor:
+        return INPUT_GRADIENT.on(upstream, grad, geometry)
+
+    def grad_upstream(self, grad: Tensor, x: Tensor, geometry: Geometry) -> Tensor:
+        return CONVOLUTION.on(x, grad, geometry)
+
+
+CONVOLUTION = Convolution()
+INPUT_GRADIENT, WEIGHT_GRADIENT = ConvolutionInputGradient(), ConvolutionWeightGradient()
+
+
+def _check_weight(op: str, x: Tensor, weight: Tensor, groups: int, rank: int) -> None:
+    if weight.ndim != rank + 2 or 0 in weight.shape:
+        raise RuntimeError(
+            f"{op}: the weight must be (out_channels, in_channels / groups, "
+            f"{'k' if rank == 1 else 'kh, kw'}) and not empty, but is {tuple(weight.shape)}."
+        )
+    if groups < 1 or len(weight) % groups:
+        raise RuntimeError(
+            f"{op}: groups={groups} must be positive and divide the {len(weight)} output channels."
+        )
+    if x.shape[1] != weight.shape[1] * groups:
+        raise RuntimeError(
+            f"{op}: the input has {x.shape[1]} channels, but weight {tuple(weight.shape)} with "
+            f"groups={groups} expects {weight.shape[1] * groups}. Channels come before the "
+            "pixels; if yours come last, move them with .movedim(-1, 1)."
+        )
+    if x.dtype is not weight.dtype:
+        raise RuntimeError(
+            f"{op}: the input and the weight must have the same dtype, but got {x.dtype} and "
+            f"{weight.dtype}. Cast with .to(dtype)."
+        )
+
+
+def check_padding_name(op: str, padding: str, strides: Sequence[int], error: Any) -> None:
+    if padding not in ("same", "valid"):
+        raise error(f"{op}: padding must be 'same', 'valid' or numbers, not {padding!r}.")
+    if padding == "same" and max(strides) > 1:
+        raise error(f"{op}: padding='same' needs a stride of 1. Give the padding as numbers.")
+
+
+def convolve(
+    op: str,
+    rank: int,
+    images: Tensor,
+    weight: Tensor,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+) -> Tensor:
+    """The convolution of (N, C, H, W), with no bias. It is channels last if either operand is."""
+    x, weight = autocast_down(images), autocast_down(weight)
+    _check_weight(op, x, weight, groups, rank)
+    numbers = 0 if isinstance(padding, str) else padding
+    window = sliding(op, rank, weight.shape[2:], stride, numbers, dilation)
+    weight = weight.unsqueeze(2) if rank == 1 else weight
+    channels_last = rank == 2 and any(prefers_channels_last(t._layout) for t in (x, weight))
+    if isinstance(padding, str):
+        check_padding_name(op, padding, [axis.stride for axis in window], RuntimeError)
+    if padding == "same":
+        window = tuple(axis._replace(padding=(axis.span - 1) // 2) for axis in window)
+        below, right = (1 - axis.span % 2 for axis in window)  # an even span needs one more
+        x = pad(x, (0, right, 0, below)) if below or right else x
+    out = len(x), len(weight), *output_plane(op, x.shape[2:], window)
+    geometry = Geometry(tuple(x.shape), tuple(weight.shape), out, window, groups, channels_last)
+    return CONVOLUTION.on(x, weight, geometry)
+
+
+def _biased(op: str, rank: int, input: Tensor, weight: Tensor, bias: Any, *settings: Any) -> Tensor:
+    result = convolve(op, rank, as_images(op, input, rank), weight, *settings)
+    if bias is not None:
+        check_channel_operands(op, result, None, bias=bias)
+        result = apply_channels(result, bias=bias)
+    return like_input(result, input, rank)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slide filters (O, C / groups, k) along (N, C, L)."""
+    return _biased("conv1d", 1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slide filters (O, C / groups, kh, kw) over (N, C, H, W)."""
+    return _biased("conv2d", 2, input, weight, bias, stride, padding, dilation, groups)

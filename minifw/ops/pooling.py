@@ -1,0 +1,270 @@
+"""Max and average pooling. Backward gathers, for each pixel, from the windows that cover it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from minifw.core import dtypes
+from minifw.core.dtypes import Array
+from minifw.core.layout import Layout, Shape
+from minifw.core.op import Op
+from minifw.ops.windows import (
+    Axis,
+    Sizes,
+    Window,
+    as_images,
+    image_layout,
+    like_input,
+    output_plane,
+    per_dimension,
+    prefers_channels_last,
+    sliding,
+    stored_as,
+)
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+LARGEST_POOLED_PLANE = 64  # pixels; the mean of a whole larger image is a reduction's work
+
+
+class Pooling(NamedTuple):
+    """One pooling, as both directions see it."""
+
+    x: Shape
+    out: Shape
+    channels_last: bool
+    window: Window | None  # None: adaptive, so the windows divide up the image
+    counts_padding: bool = False
+    divisor: int = 0  # of an average; 0 for the window's own size
+
+
+def _spans(pooling: Pooling, dim: int) -> tuple[Array, Array, Array]:
+    """Along one dimension: each window's first pixel, its end, and what it counts as its size."""
+    length, places = pooling.x[dim], np.arange(pooling.out[dim])
+    if pooling.window is None:
+        starts, ends = places * length // len(places), -(-(places + 1) * length // len(places))
+        return starts, ends, ends - starts
+    axis = pooling.window[dim - 2]
+    starts = places * axis.stride - axis.padding
+    ends = np.minimum(starts + axis.size, length + axis.padding)
+    first, last = np.maximum(starts, 0), np.minimum(ends, length)
+    return first, last, ends - starts if pooling.counts_padding else last - first
+
+
+def _divisors(pooling: Pooling, element: Any) -> Any:
+    sizes = np.outer(_spans(pooling, 2)[2], _spans(pooling, 3)[2])
+    return pooling.divisor or sizes.astype(element)
+
+
+def _range_sums(x: Array, dim: int, starts: Array, ends: Array) -> Array:
+    """Along `dim`, the sum of each range."""
+    source = np.moveaxis(x, dim, 0)
+    total = np.zeros((len(starts), *source.shape[1:]), x.dtype)
+    for tap in range((ends - starts).max(initial=0)):
+        inside = starts + tap < ends
+        total[slice(None) if inside.all() else inside] += source[starts[inside] + tap]
+    return np.moveaxis(total, 0, dim)
+
+
+def _tap(axis: Axis, tap: int, length: int, places: int) -> tuple[slice, slice]:
+    """The windows in which this tap is on the image, and the pixels that it meets there."""
+    shift = tap * axis.dilation - axis.padding
+    first = max(0, -(shift // axis.stride))
+    end = max(first, min(places, (length - 1 - shift) // axis.stride + 1))
+    pixels = slice(first * axis.stride + shift, end * axis.stride + shift, axis.stride)
+    return slice(first, end), pixels
+
+
+class AveragePool(Op):
+    def infer(self, x: Layout, *, pooling: Pooling) -> Layout:
+        return image_layout(x.dtype, pooling.out, pooling.channels_last)
+
+    def reference(self, x: Array, *, pooling: Pooling) -> Any:
+        for dim in (2, 3):
+            x = _range_sums(x, dim, *_spans(pooling, dim)[:2])
+        return x / _divisors(pooling, x.dtype)
+
+    def grad_x(self, grad: Tensor, pooling: Pooling) -> Tensor:
+        return AVERAGE_POOL_BACKWARD(stored_as(grad, pooling.channels_last), pooling=pooling)
+
+
+class AveragePoolBackward(Op):
+    def infer(self, upstream: Layout, *, pooling: Pooling) -> Layout:
+        return image_layout(upstream.dtype, pooling.x, pooling.channels_last)
+
+    def reference(self, upstream: Array, *, pooling: Pooling) -> Any:
+        shares = upstream / _divisors(pooling, upstream.dtype)
+        for dim in (2, 3):
+            (starts, ends, _), pixels = _spans(pooling, dim), np.arange(pooling.x[dim])
+            covering = (np.searchsorted(each, pixels, "right") for each in (ends, starts))
+            shares = _range_sums(shares, dim, *covering)
+        return shares
+
+    def grad_upstream(self, grad: Tensor, pooling: Pooling) -> Tensor:
+        return AVERAGE_POOL(stored_as(grad, pooling.channels_last), pooling=pooling)
+
+
+class MaxPool(Op):
+    """Each window's first largest value, or its last NaN, and that pixel's place in its plane."""
+
+    outputs = ("out", "places")
+    statistics = ("places",)
+
+    def infer(self, x: Layout, *, pooling: Pooling) -> Any:
+        place = dtypes.int32 if math.prod(x.shape[2:]) < 2**31 else dtypes.int64
+        return [image_layout(t, pooling.out, pooling.channels_last) for t in (x.dtype, place)]
+
+    def reference(self, x: Array, *, pooling: Pooling) -> Any:
+        assert pooling.window is not None
+        largest = np.full_like(x, -np.inf, shape=pooling.out)
+        places = np.full_like(largest, -1, np.int64)
+        numbers = np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:])
+        taps = (
+            [_tap(axis, tap, x.shape[dim], pooling.out[dim]) for tap in range(axis.size)]
+            for dim, axis in enumerate(pooling.window, 2)
+        )
+        for (rows, down), (columns, across) in itertools.product(*taps):
+            values = x[..., down, across]
+            best, place = largest[..., rows, columns], places[..., rows, columns]
+            wins = (values > best) | np.isnan(values) | (place < 0)
+            np.maximum(best, values, out=best)
+            np.maximum(place, wins * (numbers[down, across] + 1) - 1, out=place)  # later is larger
+        return largest, places
+
+    def grad_x(self, grad: Tensor, places: Tensor, pooling: Pooling) -> Tensor:
+        return MAX_POOL_BACKWARD(stored_as(grad, pooling.channels_last), places, pooling=pooling)
+
+
+class MaxPoolBackward(Op):
+    def infer(self, upstream: Layout, places: Layout, *, pooling: Pooling) -> Layout:
+        return image_layout(upstream.dtype, pooling.x, pooling.channels_last)
+
+    def reference(self, upstream: Array, places: Array, *, pooling: Pooling) -> Any:
+        planes, pixels = math.prod(pooling.x[:2]), math.prod(pooling.x[2:])
+        starts = pixels * np.arange(planes).reshape(*pooling.x[:2], 1, 1)
+        shares = np.where(places < 0, 0, upstream)
+        flat = np.bincount((starts + places.clip(0)).ravel(), shares.ravel(), planes * pixels)
+        return flat.reshape(pooling.x)
+
+    def grad_upstream(self, grad: Tensor, places: Tensor) -> Tensor:
+        chosen = grad.flatten(2).gather(2, places.flatten(2).long().clamp_min(0))
+        return chosen.view(places.shape).masked_fill(places < 0, 0)
+
+
+AVERAGE_POOL, AVERAGE_POOL_BACKWARD = AveragePool(), AveragePoolBackward()
+MAX_POOL, MAX_POOL_BACKWARD = MaxPool(), MaxPoolBackward()
+
+
+def _pool(op: Op, x: Tensor, plane: Shape, window: Window | None, *averaging: Any) -> Sequence[Any]:
+    channels_last = prefers_channels_last(x._layout)
+    pooling = Pooling(tuple(x.shape), (*x.shape[:2], *plane), channels_last, window, *averaging)
+    return op.all_outputs(stored_as(x, channels_last), pooling=pooling)
+
+
+def _window(
+    op: str, rank: int, size: Sizes, stride: Any, padding: Sizes, dilation: Sizes
+) -> Window:
+    window = sliding(
+        op, rank, size, size if stride in (None, (), []) else stride, padding, dilation
+    )
+    if any(2 * axis.padding > axis.size for axis in window):
+        raise RuntimeError(f"{op}: padding {padding} must be at most half of kernel_size {size}.")
+    return window
+
+
+def _max_pool(rank: int, input: Tensor, sizes: Any, ceil_mode: bool, return_indices: bool) -> Any:
+    op = f"max_pool{rank}d"
+    x, window = as_images(op, input, rank), _window(op, rank, *sizes)
+    out, places = _pool(MAX_POOL, x, output_plane(op, x.shape[2:], window, ceil_mode), window)
+    result = like_input(out, input, rank)
+    return (result, like_input(places.long(), input, rank)) if return_indices else result
+
+
+def max_pool1d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    return _max_pool(1, input, (kernel_size, stride, padding, dilation), ceil_mode, return_indices)
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The largest value of each window. Padding never wins. The stride defaults to the size."""
+    return _max_pool(2, input, (kernel_size, stride, padding, dilation), ceil_mode, return_indices)
+
+
+def _avg_pool(rank: int, input: Tensor, sizes: Any, ceil_mode: bool, *averaging: Any) -> Tensor:
+    op = f"avg_pool{rank}d"
+    x, window = as_images(op, input, rank), _window(op, rank, *sizes)
+    plane = output_plane(op, x.shape[2:], window, ceil_mode)
+    return like_input(_pool(AVERAGE_POOL, x, plane, window, *averaging)[0], input, rank)
+
+
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    return _avg_pool(1, input, (kernel_size, stride, padding, 1), ceil_mode, count_include_pad)
+
+
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window. The stride defaults to the size."""
+    if divisor_override is not None and not (
+        isinstance(divisor_override, int) and divisor_override
+    ):
+        raise RuntimeError(
+            f"avg_pool2d: divisor_override must be a non-zero int, not {divisor_override!r}."
+        )
+    sizes = kernel_size, stride, padding, 1
+    return _avg_pool(2, input, sizes, ceil_mode, count_include_pad, divisor_override or 0)
+
+
+def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
+    op = f"adaptive_avg_pool{rank}d"
+    x = as_images(op, input, rank)
+    if isinstance(output_size, Sequence) and len(output_size) == rank:
+        pairs = zip(output_size, x.shape[-rank:], strict=True)
+        output_size = [own if wanted is None else wanted for wanted, own in pairs]
+    plane = (1,) * (2 - rank) + per_dimension(op, "output_size", output_size, rank, least=1)
+    if plane == (1, 1) and math.prod(x.shape[2:]) > LARGEST_POOLED_PLANE:
+        return like_input(x.mean((2, 3), True), input, rank)
+    return like_input(_pool(AVERAGE_POOL, x, plane, None)[0], input, rank)
+
+
+def adaptive_avg_pool1d(input: Tensor, output_size: Sizes) -> Tensor:
+    return _adaptive_avg_pool(1, input, output_size)
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+    """The means of windows that divide the image into `output_size`. None keeps a size."""
+    return _adaptive_avg_pool(2, input, output_size)
