@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from benchmarks.models import MODELS, Tensor, fw, nn
-from benchmarks.workloads import Contender, Workload
+from benchmarks.workloads import Contender, ImageWorkload, Sizes
 
 Step = Callable[[Tensor, Tensor], Tensor]
 
@@ -18,13 +18,13 @@ STEPS_BEFORE_CAPTURE = 3
 WARM_UP_STEPS = 8
 
 
-def build_model(sizes: Workload) -> nn.Module:
+def build_model(sizes: Sizes) -> nn.Module:
     """The weights come from NumPy, so every contender starts from the same ones."""
     random = np.random.default_rng(0)
     model = MODELS[sizes.family](sizes)
     with fw.no_grad():
         for name, parameter in sorted(model.named_parameters()):
-            if parameter.dim() == 2:
+            if parameter.dim() >= 2:
                 values = 0.02 * random.standard_normal(tuple(parameter.shape), np.float32)
                 parameter.copy_(fw.from_numpy(values))
             elif name.endswith("bias"):
@@ -32,7 +32,20 @@ def build_model(sizes: Workload) -> nn.Module:
     return model
 
 
-def build_batches(sizes: Workload, device: str) -> list[tuple[Tensor, Tensor]]:
+def build_images(sizes: ImageWorkload, device: str) -> list[tuple[Tensor, Tensor]]:
+    """Noise in channels-last order, with random labels."""
+    random = np.random.default_rng(1)
+    pixels = random.standard_normal((BATCHES, sizes.batch, sizes.side, sizes.side, 3), np.float32)
+    labels = random.integers(sizes.classes, size=(BATCHES, sizes.batch))
+    return [
+        (fw.tensor(x, device=device).permute(0, 3, 1, 2), fw.tensor(y, device=device))
+        for x, y in zip(pixels, labels, strict=True)
+    ]
+
+
+def build_batches(sizes: Sizes, device: str) -> list[tuple[Tensor, Tensor]]:
+    if isinstance(sizes, ImageWorkload):
+        return build_images(sizes, device)
     shape = BATCHES, 2, sizes.batch, sizes.length
     tokens = np.random.default_rng(1).integers(sizes.vocabulary, size=shape)
     return [(fw.tensor(x, device=device), fw.tensor(y, device=device)) for x, y in tokens]
@@ -61,17 +74,20 @@ def build_step(model: nn.Module, device: str, *, capturable: bool) -> Step:
 class Runner:
     """Its public methods are the requests that `benchmarks.run` makes."""
 
-    def __init__(self, contender: Contender, sizes: Workload, device: str) -> None:
+    def __init__(self, contender: Contender, sizes: Sizes, device: str) -> None:
         self.contender, self.sizes, self.device = contender, sizes, device
         self.on_gpu = device == "cuda"
         self.model = build_model(sizes)  # on the CPU, so all workers can do it at once
 
     def warm_up(self) -> dict[str, object]:
         started = time.perf_counter()
-        self.batches = itertools.cycle(build_batches(self.sizes, self.device))
+        batches = build_batches(self.sizes, self.device)
+        self.first_batch, self.batches = batches[0], itertools.cycle(batches)
         model = self.model.to(self.device)
         is_torch, compiled = self.contender.framework == "torch", self.contender.compiled
         by_hand = is_torch and compiled and self.on_gpu
+        if is_torch:
+            fw.backends.cudnn.benchmark = True
         if is_torch and compiled:
             model = fw.compile(model)
         self.step = build_step(model, self.device, capturable=by_hand)
@@ -109,9 +125,7 @@ class Runner:
     def _capture(self, model: nn.Module) -> None:
         """Warm up on a side stream, then record the whole step in one PyTorch CUDA graph."""
         step, stream, graph = self.step, fw.cuda.Stream(), fw.cuda.CUDAGraph()
-        shape = self.sizes.batch, self.sizes.length
-        static_inputs = fw.zeros(shape, dtype=fw.int64, device=self.device)
-        static_targets = fw.zeros_like(static_inputs)
+        static_inputs, static_targets = map(fw.zeros_like, self.first_batch)
 
         def fill(inputs: Tensor, targets: Tensor) -> None:
             static_inputs.copy_(inputs)

@@ -7,7 +7,7 @@ BENCHMARK_FRAMEWORK names the one that this process uses. Each model returns its
 import importlib
 import os
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import ImageWorkload, Workload
 
 fw = importlib.import_module(os.environ.get("BENCHMARK_FRAMEWORK", "minifw"))
 nn, F, Tensor = fw.nn, fw.nn.functional, fw.Tensor
@@ -114,4 +114,48 @@ class Llama(nn.Module):
         return F.cross_entropy(logits.view(-1, logits.size(-1)), targets.view(-1))
 
 
-MODELS = {"gpt": GPT, "llama": Llama}
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, width, 3, stride, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.relu = nn.ReLU(inplace=True)
+        self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(width)
+        self.downsample = None
+        if stride != 1 or inputs != width:
+            shortcut = nn.Conv2d(inputs, width, 1, stride, bias=False)
+            self.downsample = nn.Sequential(shortcut, nn.BatchNorm2d(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.relu(self.bn1(self.conv1(x)))
+        out = self.bn2(self.conv2(out))
+        identity = x if self.downsample is None else self.downsample(x)
+        out += identity
+        return self.relu(out)
+
+
+class ResNet(nn.Module):
+    """For small images: the first convolution is 3x3, and no pooling follows it."""
+
+    def __init__(self, sizes: ImageWorkload) -> None:
+        super().__init__()
+        inputs, blocks = sizes.widths[0], []
+        self.conv1 = nn.Conv2d(3, inputs, 3, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(inputs)
+        self.relu = nn.ReLU(inplace=True)
+        for stage, width in enumerate(sizes.widths):
+            for index in range(sizes.blocks):
+                blocks.append(BasicBlock(inputs, width, 2 if stage and not index else 1))
+                inputs = width
+        self.blocks = nn.Sequential(*blocks)
+        self.pool = nn.AdaptiveAvgPool2d(1)
+        self.head = nn.Linear(inputs, sizes.classes)
+        self.to(memory_format=fw.channels_last)
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        x = self.blocks(self.relu(self.bn1(self.conv1(inputs))))
+        return F.cross_entropy(self.head(fw.flatten(self.pool(x), 1)), targets)
+
+
+MODELS = {"gpt": GPT, "llama": Llama, "resnet": ResNet}

@@ -16,10 +16,10 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.workloads import CONTENDERS, WORKLOADS, Workload
+from benchmarks.workloads import CONTENDERS, WORKLOADS, Sizes
 
 
-def serve(pipe: Connection, contender: str, sizes: Workload, device: str) -> None:
+def serve(pipe: Connection, contender: str, sizes: Sizes, device: str) -> None:
     """In a worker: answer each request with (result, None), or (None, a traceback)."""
     os.environ["BENCHMARK_FRAMEWORK"] = CONTENDERS[contender].framework
     try:
@@ -35,8 +35,9 @@ def serve(pipe: Connection, contender: str, sizes: Workload, device: str) -> Non
 class Entry:
     """A worker and its results. One that fails says why and drops out, and the rest go on."""
 
-    def __init__(self, workload: str, contender: str, sizes: Workload, device: str) -> None:
+    def __init__(self, workload: str, contender: str, sizes: Sizes, device: str) -> None:
         self.workload, self.contender = workload, contender
+        self.convolves = sizes.family == "resnet"
         self.failed = False
         self.warm_up: dict[str, Any] = {}
         self.times: list[float] = []
@@ -75,8 +76,12 @@ class Entry:
 
 
 def warm_up(entries: Sequence[Entry], timeout: float) -> None:
-    """PyTorch's workers compile side by side. minifw times cuBLASLt's algorithms, so goes alone."""
-    together = [entry for entry in entries if CONTENDERS[entry.contender].framework == "torch"]
+    """PyTorch's workers compile side by side. One that times a library's algorithms goes alone."""
+    together = [
+        entry
+        for entry in entries
+        if CONTENDERS[entry.contender].framework == "torch" and not entry.convolves
+    ]
     alone = [[entry] for entry in entries if entry not in together]
     for group in together, *alone:
         for entry in group:
@@ -90,7 +95,7 @@ def warm_up(entries: Sequence[Entry], timeout: float) -> None:
 
 
 def measure(
-    workloads: Mapping[str, Workload],
+    workloads: Mapping[str, Sizes],
     contenders: Sequence[str],
     device: str,
     *,

@@ -18,7 +18,19 @@ class Workload:
     dropout: float = 0.0
 
 
-WORKLOADS = {
+@dataclass(frozen=True)
+class ImageWorkload:
+    family: Literal["resnet"]
+    widths: tuple[int, ...]  # of the stages; each after the first halves the image
+    blocks: int  # to a stage
+    side: int
+    classes: int
+    batch: int
+
+
+Sizes = Workload | ImageWorkload
+
+WORKLOADS: dict[str, Sizes] = {
     "tiny": Workload("gpt", layers=4, heads=4, width=128, vocabulary=65, batch=12, length=64),
     "char": Workload(
         "gpt", layers=6, heads=6, width=384, vocabulary=65, batch=64, length=256, dropout=0.2
@@ -28,6 +40,9 @@ WORKLOADS = {
     ),
     "gpt2": Workload(
         "gpt", layers=12, heads=12, width=768, vocabulary=50304, batch=16, length=1024, bias=True
+    ),
+    "resnet": ImageWorkload(
+        "resnet", widths=(64, 128, 256, 512), blocks=2, side=32, classes=10, batch=512
     ),
 }
 

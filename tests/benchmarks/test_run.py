@@ -7,18 +7,22 @@ from benchmarks.run import measure, report
 from benchmarks.workloads import WORKLOADS
 
 MINIATURE = {"layers": 1, "heads": 2, "width": 16, "vocabulary": 11, "batch": 2, "length": 8}
+MINIATURE_RESNET = {"widths": (4, 8), "blocks": 1, "side": 6, "batch": 4}
 QUICK = {"rounds": 2, "seconds": 0.001, "timeout": 300}
 
 
 def miniature(name, **changes):
-    return {name: dataclasses.replace(WORKLOADS[name], **{**MINIATURE, **changes})}
+    sizes = MINIATURE_RESNET if name == "resnet" else MINIATURE
+    return {name: dataclasses.replace(WORKLOADS[name], **{**sizes, **changes})}
 
 
-def test_tiny_has_its_published_size():
-    assert sum(p.numel() for p in MODELS["gpt"](WORKLOADS["tiny"]).parameters()) == 804_096
+@pytest.mark.parametrize(("name", "count"), [("tiny", 804_096), ("resnet", 11_173_962)])
+def test_a_model_has_its_published_size(name, count):
+    sizes = WORKLOADS[name]
+    assert sum(p.numel() for p in MODELS[sizes.family](sizes).parameters()) == count
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "resnet"])
 def test_both_frameworks_reach_the_same_loss(name):
     ours, theirs = entries = measure(miniature(name), ["minifw", "torch-eager"], "cpu", **QUICK)
     assert ours.warm_up["loss"] == pytest.approx(theirs.warm_up["loss"], rel=1e-4)
