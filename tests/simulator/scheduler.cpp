@@ -11,7 +11,7 @@ struct Dim {
 };
 extern "C" {
 Dim threadIdx, blockIdx, blockDim, gridDim;
-alignas(16) char shared_memory[100 << 10];
+alignas(16) char shared_memory[163 << 10];
 }
 
 namespace {

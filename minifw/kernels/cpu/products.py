@@ -39,7 +39,7 @@ def plan_matmul(backend: Backend, signature: Signature) -> Plan | None:
 
 def _head_steps(x: Layout | None) -> tuple[int, ...]:
     """The fields of a `Heads` that follow its pointer."""
-    batch, head, row, column = (0, 0, 0, 0, *(x.strides if x else ()))[-4:]
+    batch, head, row, column = x.strides if x else (0, 0, 0, 0)
     return row, column, batch, head
 
 
@@ -48,9 +48,9 @@ def _plan_attention(name: str, signature: Signature, places: Sequence[int | None
     so forward and backward agree. A float mask is declined because it might want a gradient.
     """
     (q, k, v, mask), settings = signature.inputs[:4], signature.settings
-    if q.ndim > 4 or 0 in (k.numel, v.numel) or (mask and mask.dtype is not dtypes.bool):
+    if 0 in (k.numel, v.numel) or (mask and mask.dtype is not dtypes.bool):
         return None
-    if mask and settings["blind_is_nan"]:
+    if signature.inputs[6] or (mask and settings["blind_is_nan"]):  # packed, or NaN is wanted
         return None
     scores = (*q.shape[:-1], k.shape[-2])
     value = value_type([q, k, v], math.prod(scores) >= SMALLEST_FUSED)
@@ -60,7 +60,7 @@ def _plan_attention(name: str, signature: Signature, places: Sequence[int | None
     layouts = signature.inputs + signature.outputs
     heads = [(place, _head_steps(None if place is None else layouts[place])) for place in places]
     heads.append((3, _head_steps(mask and mask.broadcast(scores))))
-    batch, head_count, queries, keys = (1, 1, *scores)[-4:]
+    batch, head_count, queries, keys = scores
     sizes = batch, head_count, settings["groups"], queries, keys, q.shape[-1], v.shape[-1]
     dropout, rest = dropout_fields(settings), (*sizes, settings["causal"], settings["scale"])
 
@@ -72,8 +72,8 @@ def _plan_attention(name: str, signature: Signature, places: Sequence[int | None
 
 
 def plan_attention(backend: Backend, signature: Signature) -> Plan | None:
-    return _plan_attention("attention", signature, (0, 1, 2, 6, None, None, None))
+    return _plan_attention("attention", signature, (0, 1, 2, 7, None, None, None))
 
 
 def plan_attention_backward(backend: Backend, signature: Signature) -> Plan | None:
-    return _plan_attention("attention_backward", signature, (0, 1, 2, 8, 9, 10, 11))
+    return _plan_attention("attention_backward", signature, (0, 1, 2, 9, 10, 11, 12))

@@ -1,5 +1,5 @@
-// What attention's two kernels share. A block is four warps, and works on 64 queries and 64 keys at
-// a time. Each warp takes 16 rows of every product.
+// What attention's kernels share. A block works on TILE queries and TILE keys at a time, and each
+// warp takes 16 rows of every product. A thread holds two rows' scores for eight keys of a group.
 //
 // A Philox block holds the dropout draws of eight neighbouring keys, but a tensor core gives a
 // thread only two neighbouring columns. So keys are shuffled as they enter shared memory, such that
@@ -9,29 +9,40 @@
 #include "scalar.cuh"
 #include "tensor_core.cuh"
 
-constexpr int TILE = 64;   // queries or keys
-constexpr int GROUP = 32;  // keys that are shuffled among themselves
-constexpr int PAD = 8;     // halves at the end of a shared row, against bank conflicts
-constexpr int PITCH = HEAD + PAD;
-constexpr float LOG2_E = 1.4426950408889634f;
+constexpr int TILE = THREADS / 2;            // queries or keys
+constexpr int GROUP = 32;                    // keys that are shuffled among themselves
+constexpr int CHUNK = 16 / sizeof(Element);  // what one access moves
+constexpr Value LOG2_E = 1.4426950408889634;
 
-using Rows = Half[TILE][PITCH];
-using HeadSums = float[HEAD / 8][4];  // a warp's 16 x HEAD
-using Scores = float[GROUP / 8][4];   // a warp's 16 x GROUP
-
-// One (length, HEAD) matrix. Its row stride is a constant, so rows are reached by immediate
-// offsets.
-template <int64 ROW_STRIDE> struct Head {
-  Half* start;
-  INLINE Half* operator[](int row) const { return start + row * ROW_STRIDE; }
+// A tile in shared memory. Zeros fill a row up to WIDTH, and a gap follows against bank conflicts.
+template <int SIZE> struct alignas(16) Rows {
+  static constexpr int WIDTH = (SIZE + 15) / 16 * 16, PITCH = WIDTH + CHUNK;
+  Element at[TILE][PITCH];
 };
 
-template <int64 ROW_STRIDE> struct Heads {  // (batch, heads, length, HEAD), with a last stride of 1
-  Half* start;
-  int64 batch_stride, head_stride;
+// A warp's 16 x SIZE, laid out as a tensor core holds it.
+template <int SIZE> struct Sums {
+  Value at[Rows<SIZE>::WIDTH / 8][4];
 
-  INLINE Head<ROW_STRIDE> at(uint32 number, uint32 heads) const {
-    return {start + number / heads * batch_stride + number % heads * head_stride};
+  // Element `i` of the thread's values in its row `half`.
+  INLINE Value& operator()(int half, int i) { return at[i / 2][2 * half + i % 2]; }
+  INLINE Value operator()(int half, int i) const { return at[i / 2][2 * half + i % 2]; }
+};
+using Scores = Sums<GROUP>;
+
+// One (length, SIZE) matrix. If STRIDE gives its row stride, rows are at immediate offsets.
+template <int SIZE, int64 STRIDE> struct Head {
+  Element* start;
+  int64 stride;
+  INLINE Element* operator[](int row) const { return start + row * (STRIDE ? STRIDE : stride); }
+};
+
+template <int SIZE, int64 STRIDE> struct Heads {  // (batch, heads, length, SIZE), last stride 1
+  Element* start;
+  int64 batch_stride, head_stride, row_stride;
+
+  INLINE Head<SIZE, STRIDE> at(uint32 number, uint32 heads) const {
+    return {start + number / heads * batch_stride + number % heads * head_stride, row_stride};
   }
 };
 
@@ -39,103 +50,71 @@ struct Problem {
   int64 heads, queries, keys;
   float64 scale;
   DropoutArgs dropout;
+
+  INLINE uint32 key_heads() const { return uint32(heads) / GROUPS; }
+};
+
+// A weight is exp(score - peak) / 2^log_total. One logsumexp would not do: beside the -1e9 of a
+// mask, the logarithm would be rounded away.
+struct alignas(2 * sizeof(Value)) Statistics {
+  Value peak, log_total;
 };
 
 // Tells the compiler that a value is the same across the warp, which frees registers and branches.
 template <class T> INLINE T uniform(T value) { return __shfl_sync(~0u, value, 0); }
+
+INLINE int tiles_in(int length) { return (length + TILE - 1) / TILE; }
+INLINE bool exists(int row, int length) { return WHOLE_TILES || row < length; }
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE int warp_top() { return threadIdx.x / 32 * 16; }
+INLINE int own_row(int half) { return warp_top() + lane() / 4 + 8 * half; }
+INLINE int own_keys() { return lane() % 4 * 8; }  // the first of its eight, within a group
+INLINE int shuffled(int row) { return (row & 33) | (row & 6) << 2 | (row & 24) >> 2; }
+
+INLINE float power_of_two(float x) { return fast_exp2(x); }
+INLINE double power_of_two(double x) { return exp2(x); }
+
+template <class Combine> INLINE Value across_quad(Value value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(~0u, value, 1));
+  return combine(value, __shfl_xor_sync(~0u, value, 2));
+}
+INLINE Value quad_sum(Value value) {
+  return across_quad(value, [](Value x, Value y) { return x + y; });
+}
+
+// Start copying a tile of `head` from row `first`. What lies past its edges becomes zero.
+template <bool SHUFFLED, int SIZE, int64 STRIDE>
+INLINE void fetch(Rows<SIZE>& rows, const Head<SIZE, STRIDE>& head, int first, int length) {
+  constexpr int WIDTH = Rows<SIZE>::WIDTH;
+  const auto placed = [](int row) { return SHUFFLED ? shuffled(row) : row; };
+  if constexpr (ALIGNED) {
+    constexpr int CHUNKS = WIDTH / CHUNK, ACROSS = CHUNKS % 8 ? CHUNKS & -CHUNKS : 8;
+    const int top = threadIdx.x / ACROSS, left = threadIdx.x % ACROSS * CHUNK;
+    const Head<SIZE, STRIDE> from{head[first + top] + left, head.stride};
+    Element* to = &rows.at[placed(top)][left];
+    EACH(turn, TILE * ACROSS / THREADS)
+      EACH(step, CHUNKS / ACROSS) {
+        // `down` shares no bit with `top`, so it shuffles apart from it.
+        const int down = turn * (THREADS / ACROSS), right = step * ACROSS * CHUNK;
+        const bool valid =
+            exists(first + top + down, length) && (SIZE == WIDTH || left + right < SIZE);
+        copy_async(to + placed(down) * Rows<SIZE>::PITCH + right,
+                   valid ? from[down] + right : head[0], valid);
+      }
+  } else {
+    for (int i = threadIdx.x; i < TILE * WIDTH; i += THREADS) {
+      const int row = i / WIDTH, column = i % WIDTH;
+      const bool valid = exists(first + row, length) && column < SIZE;
+      rows.at[placed(row)][column] = valid ? head[first + row][column] : Element{};
+    }
+  }
+}
 
 INLINE Philox philox_of(const Problem& problem) {
   Philox philox = DROPS ? Philox(problem.dropout.draw) : Philox();
   philox.seed = uniform(philox.seed);
   philox.call = uniform(philox.call);
   return philox;
-}
-
-INLINE bool exists(int row, int length) { return WHOLE_TILES || row < length; }
-INLINE int lane() { return threadIdx.x % 32; }
-INLINE int warp_top() { return threadIdx.x / 32 * 16; }
-INLINE int own_row(int half) { return warp_top() + lane() / 4 + 8 * half; }
-INLINE int own_keys() { return lane() % 4 * 8; }  // the first of its eight, within a group
-
-// Element `i` of the thread's eight keys in its row `half`.
-INLINE float& score(Scores& scores, int half, int i) { return scores[i / 2][2 * half + i % 2]; }
-
-// A thread copies 16 bytes from each of several rows. Rows past the end become zeros.
-template <bool SHUFFLED, class Source>
-INLINE void fetch(Rows& rows, const Source& head, int first, int length) {
-  constexpr int CHUNKS = HEAD / 8, TURNS = TILE * CHUNKS / THREADS;
-  const auto shuffled = [](int row) {
-    return SHUFFLED ? (row & 33) | (row & 6) << 2 | (row & 24) >> 2 : row;
-  };
-  const int top = threadIdx.x / CHUNKS, column = threadIdx.x % CHUNKS * 8;
-  const Source from{head[first + top] + column};
-  Half* to = &rows[shuffled(top)][column];
-  EACH(turn, TURNS) {
-    const int down = turn * (TILE / TURNS);  // shares no bit with `top`, so shuffles apart from it
-    const bool valid = exists(first + top + down, length);
-    copy_async(to + shuffled(down) * PITCH, valid ? from[down] : head[0], valid);
-  }
-}
-
-// The 16 x 16 square at (top, left), with its quarters in the order that each operand needs.
-template <bool TRANSPOSED, int WIDTH>
-INLINE void load_down(uint32 (&tiles)[4], const Half (&rows)[TILE][WIDTH], int top, int left) {
-  load_tiles<TRANSPOSED>(tiles, &rows[top + lane() % 16][left + lane() / 16 * 8]);
-}
-template <bool TRANSPOSED, int WIDTH>
-INLINE void load_across(uint32 (&tiles)[4], const Half (&rows)[TILE][WIDTH], int top, int left) {
-  load_tiles<TRANSPOSED>(tiles,
-                         &rows[top + lane() % 8 + lane() / 16 * 8][left + lane() / 8 % 2 * 8]);
-}
-
-// scores += a @ (the group of `rows` from `top`, columns `left` to `left` + 16).T
-INLINE void add_scores(Scores& scores, const uint32 (&a)[4], const Rows& rows, int top, int left) {
-  EACH(pair, GROUP / 16) {
-    uint32 b[4];
-    load_across<false>(b, rows, top + 16 * pair, left);
-    multiply_add<Half>(scores[2 * pair], a, b[0], b[1]);
-    multiply_add<Half>(scores[2 * pair + 1], a, b[2], b[3]);
-  }
-}
-
-// sums += a @ (the 16 of `rows` from `top`)
-INLINE void add_rows(HeadSums& sums, const uint32 (&a)[4], const Rows& rows, int top) {
-  EACH(pair, HEAD / 16) {
-    uint32 b[4];
-    load_down<true>(b, rows, top, 16 * pair);
-    multiply_add<Half>(sums[2 * pair], a, b[0], b[1]);
-    multiply_add<Half>(sums[2 * pair + 1], a, b[2], b[3]);
-  }
-}
-
-// sums += weights @ (the group of `rows` from `top`), with the weights rounded to halves.
-INLINE void add_weighted(HeadSums& sums, const Scores& weights, const Rows& rows, int top) {
-  EACH(pair, GROUP / 16) {
-    uint32 a[4];
-    EACH(i, 4) {
-      const float* two = &weights[2 * pair + i / 2][i % 2 * 2];
-      a[i] = pack_pair<Half>(two[0], two[1]);
-    }
-    add_rows(sums, a, rows, top + 16 * pair);
-  }
-}
-
-// Hide the keys that the thread's rows may not see. The block's rows start at `query`.
-INLINE void mask(Scores& scores, int query, int warp_query, int key, int keys) {
-  if (exists(key + GROUP - 1, keys) && !(CAUSAL && key + GROUP > warp_query)) return;
-  EACH(half, 2) {
-    const int limit = CAUSAL ? minimum(keys, query + own_row(half) + 1) : keys;
-    EACH(i, 8)
-      if (i >= limit - key - own_keys()) score(scores, half, i) = lowest<float>();
-  }
-}
-
-template <class Combine> INLINE float across_quad(float value, Combine combine) {
-  value = combine(value, __shfl_xor_sync(~0u, value, 1));
-  return combine(value, __shfl_xor_sync(~0u, value, 2));
-}
-INLINE float quad_sum(float value) {
-  return across_quad(value, [](float x, float y) { return x + y; });
 }
 
 // Whether dropout keeps each of the thread's eight keys in one row.
@@ -146,28 +125,18 @@ struct Kept {
   INLINE Kept(const Philox& philox, const Problem& problem, uint32 head, int query, int key)
       : threshold(uint32(problem.dropout.threshold) << 16) {
     const uint64 row = uint64(head) * uint32(problem.queries) + query;
-    if (DROPS) draws = philox.block(row * uint32(problem.keys / 8) + (key + own_keys()) / 8);
+    if constexpr (DROPS && WHOLE_OCTETS) {
+      draws = philox.block(row * uint32(problem.keys / 8) + (key + own_keys()) / 8);
+    } else if constexpr (DROPS) {  // the eight draws straddle two blocks
+      const uint64 first = row * uint32(problem.keys) + key + own_keys();
+      const auto low = philox.block(first / 8), high = philox.block(first / 8 + 1);
+      uint32 words[8] = {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
+      EACH(i, 6) words[i] = first & 4 ? words[i + 2] : words[i];
+      EACH(i, 5) words[i] = first & 2 ? words[i + 1] : words[i];
+      EACH(i, 4) draws[i] = first & 1 ? words[i] >> 16 | words[i + 1] << 16 : words[i];
+    }
   }
   INLINE bool operator[](int i) const {
     return !DROPS || draws[i / 2] << (i % 2 ? 0 : 16) >= threshold;
   }
 };
-
-// Write the warp's rows. Neighbours swap a pair of values, so that each store fills a sector.
-template <class Target>
-INLINE void store_rows(const Target& head, const HeadSums& sums, int first, int length,
-                       float top_scale, float bottom_scale) {
-  const bool odd = lane() % 2;
-  const Target to{head[first + own_row(0)] + 8 * odd + (lane() & 2) * 2};
-  EACH(half, 2)
-    EACH(pair, HEAD / 16) {
-      const float scale = half ? bottom_scale : top_scale;
-      const float *left = &sums[2 * pair][2 * half], *right = &sums[2 * pair + 1][2 * half];
-      const uint32 in_left = pack_pair<Half>(left[0] * scale, left[1] * scale);
-      const uint32 in_right = pack_pair<Half>(right[0] * scale, right[1] * scale);
-      const uint32 swapped = __shfl_xor_sync(~0u, odd ? in_left : in_right, 1);
-      const Pack<uint32, 2> four = {{odd ? swapped : in_left, odd ? in_right : swapped}};
-      if (exists(first + own_row(half), length))
-        *reinterpret_cast<Pack<uint32, 2>*>(to[8 * half] + 16 * pair) = four;
-    }
-}

@@ -1,119 +1,182 @@
-"""Attention in half precision: minifw's own kernels for short sequences, cuDNN for the rest.
+"""Launches attention's tiled kernels, unless cuDNN is the faster.
 
-The choice goes by shape, never by timing. Forward and backward must choose alike, since they
-share the rows' statistics and the dropout mask.
+Every choice goes by shape, never by timing. Forward and backward must choose alike between cuDNN
+and minifw's kernels, since they share the rows' statistics and the dropout mask.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from minifw.core import dtypes
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda import cudnn_attention
+from minifw.kernels.cuda.attention_tiling import BACKWARD, FORWARD, Tiling, padded
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
-from minifw.kernels.shaping import ceil_div, dropout_fields
+from minifw.kernels.cuda.reduce import plan_reduce
+from minifw.kernels.cuda.shaping import THREADS
+from minifw.kernels.shaping import ceil_div
 
-THREADS, TILE, PAD = 128, 64, 8  # as in attention.cuh
-HEAD_SIZES, LONGEST = (16, 32, 64), 256
-# The positions of the (batch, heads, length, size) tensors among a launch's arguments.
-FORWARD = {"Q": 0, "K": 1, "V": 2, "OUT": 6}
-BACKWARD = {**FORWARD, "GRAD": 8, "GRAD_Q": 9, "GRAD_K": 10, "GRAD_V": 11}
+SHORT, NARROW = 256, 64  # positions and head size up to which minifw's kernels beat cuDNN's
 
 
-def _suits_tensor_cores(backend: CudaBackend, signature: Signature) -> bool:
-    q, k, _, mask = signature.inputs[:4]
-    if backend.runtime.capability < (8, 0) or q.dtype not in dtypes.HALVES or q.ndim != 4:
+def _is_short(tiling: Tiling) -> bool:
+    longest: int = max(tiling.queries, tiling.keys)
+    return longest <= (SHORT if tiling.tensor_cores else tiling.tile)
+
+
+def _fits_one_block(tiling: Tiling) -> bool:
+    """Whether a block has the registers for all three gradients, and owns all that they sum."""
+    return tiling.widest <= NARROW and tiling.groups == 1 and not tiling.packed
+
+
+def _goes_to_cudnn(backend: CudaBackend, signature: Signature) -> bool:
+    """Addresses have no say, since backward may meet others than forward did."""
+    tiling = Tiling(backend, signature._replace(aligned=True), FORWARD)
+    if tiling.mask is not None or tiling.packed or not tiling.tensor_cores:
         return False
-    if mask is not None or q.shape[3] % 8 or not (q.numel and k.numel):
+    if tiling.is_empty or (_is_short(tiling) and _fits_one_block(tiling)):
         return False
-    if not signature.aligned and signature.settings["p"]:
-        # Declining one direction only would give the other a different mask.
-        raise RuntimeError("scaled_dot_product_attention: a tensor is not aligned. Clone it first.")
-    return signature.aligned
-
-
-def _suits_own_kernels(signature: Signature) -> bool:
-    (q, k, v), settings = signature.inputs[:3], signature.settings
-    queries, keys, size = q.shape[2], k.shape[2], q.shape[3]
-    if size not in HEAD_SIZES or v.shape[3] != size or settings["groups"] != 1:
-        return False
-    if settings["p"] and (keys % 8 or settings["threshold"] == 2**16):
-        return False
-    fits_mask = queries == keys or not settings["causal"]
-    return bool(fits_mask and max(queries, keys) <= LONGEST and settings["scale"] > 0)
-
-
-def _kernel(
-    backend: CudaBackend,
-    signature: Signature,
-    file: str,
-    heads: Mapping[str, int],
-    shared_bytes: int,
-) -> Kernel:
-    layouts, settings = signature.inputs + signature.outputs, signature.settings
-    q, k = layouts[:2]
-    return Kernel(
-        backend,
-        file,
-        THREADS,
-        shared_bytes,
-        Half=q,
-        HEAD=q.shape[3],
-        LONGEST=LONGEST,
-        CAUSAL=settings["causal"],
-        DROPS=bool(settings["p"]),
-        WHOLE_TILES=q.shape[2] % TILE == k.shape[2] % TILE == 0,
-        **{f"{name}_STRIDE": f"{layouts[i].strides[2]}ll" for name, i in heads.items()},
-    )
-
-
-def _tile_bytes(width: int) -> int:
-    return TILE * (width + PAD) * 2
-
-
-def _fields(
-    signature: Signature, arguments: Sequence[Any], heads: Mapping[str, int], plain: Sequence[int]
-) -> list[Any]:
-    """The arguments at `heads` as `Heads`, those at `plain` as pointers, and a `Problem`."""
-    layouts: Sequence[Layout] = signature.inputs + signature.outputs
-    q, k = layouts[:2]
-    return [
-        *(field for i in heads.values() for field in (arguments[i], *layouts[i].strides[:2])),
-        *(arguments[i] for i in plain),
-        *(q.shape[1], q.shape[2], k.shape[2], signature.settings["scale"]),
-        *(*arguments[4:6], *dropout_fields(signature.settings)),
-    ]
+    return cudnn_attention.accepts(backend, signature)
 
 
 def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
-    if not _suits_tensor_cores(backend, signature):
-        return None
-    if not _suits_own_kernels(signature):
+    if _goes_to_cudnn(backend, signature):
         return cudnn_attention.plan_forward(backend, signature)
-    batch, heads, queries, size = signature.inputs[0].shape
-    kernel = _kernel(backend, signature, "attention_forward", FORWARD, 4 * _tile_bytes(size))
-    blocks = batch * heads * ceil_div(queries, TILE)
-    return Plan(lambda given: kernel(blocks, *_fields(signature, given, FORWARD, (7,))))
+    tiling = Tiling(backend, signature, FORWARD)
+    if not tiling.fits:
+        return None
+    stages = tiling.stages(2 * NARROW)
+    shared_bytes = 2 * tiling.key_bytes + stages * tiling.value_bytes
+    blocks = tiling.resident_blocks(narrow=4, wide=3)
+    kernel = tiling.kernel("attention_forward", shared_bytes, STAGES=stages, BLOCKS=blocks)
+    summarise = tiling.summariser()
+
+    def launch(arguments: Sequence[Any]) -> None:
+        summarise(arguments)
+        kernel(tiling.all_heads * tiling.query_tiles, *tiling.operands(arguments))
+
+    return Plan(launch, tiling.summary_bytes, 1 + (tiling.mask is not None))
+
+
+class _Backward:
+    """One kernel if a block can take a whole head, else two. A mask's gradient adds two more."""
+
+    def __init__(self, backend: CudaBackend, signature: Signature, tiling: Tiling) -> None:
+        self.tiling, self.grad_mask = tiling, (*signature.outputs, None)[3]
+        self.launches: list[tuple[Kernel, int]] = []
+        self.mask_fields: tuple[int, ...] = (1, 1, 1, 1)
+        self.finish: Plan | None = None  # adds up the parts of the mask's gradient
+        self.backend, self.summarise = backend, tiling.summariser()
+
+        # The workspace holds the mask's summaries, the rows, and then partial sums.
+        rows = tiling.all_heads * tiling.query_tiles * tiling.tile
+        self.partials_start = tiling.summary_bytes + rows * tiling.row_bytes
+        fills_card = tiling.all_heads >= 2 * backend.runtime.multiprocessors
+        whole_head = _fits_one_block(tiling) and (_is_short(tiling) or fills_card)
+        carries = whole_head and tiling.key_tiles > 1
+        self.partial_bytes = carries * rows * tiling.key_width * tiling.value.itemsize
+        if not whole_head:
+            self._add_queries_kernel()
+        self._add_keys_kernel(whole_head)
+        if self.grad_mask is not None and self.grad_mask.shape[3] > 1:
+            self._add_mask_kernel(self.grad_mask)
+
+    def _add_queries_kernel(self) -> None:
+        tiling, stages = self.tiling, self.tiling.stages(2 * NARROW)
+        kernel = tiling.kernel(
+            "attention_backward_queries",
+            (1 + stages) * (tiling.key_bytes + tiling.value_bytes),
+            STAGES=stages,
+            BLOCKS=tiling.resident_blocks(narrow=3, wide=2),
+        )
+        self.launches.append((kernel, tiling.all_heads * tiling.query_tiles))
+
+    def _add_keys_kernel(self, whole_head: bool) -> None:
+        tiling, stages = self.tiling, self.tiling.stages(NARROW)
+        keeps_rows = whole_head and tiling.tensor_cores and _is_short(tiling) and not self.grad_mask
+        kernel = tiling.kernel(
+            "attention_backward",
+            tiling.backward_bytes(stages, SHORT * keeps_rows),
+            STAGES=stages,
+            BLOCKS=tiling.resident_blocks(narrow=3, wide=2) if tiling.tensor_cores else 1,
+            WHOLE_HEAD=whole_head,
+            SHARED_ROWS=SHORT * keeps_rows,
+        )
+        blocks_a_head = 1 if whole_head else tiling.key_tiles
+        self.launches.append((kernel, tiling.all_heads // tiling.groups * blocks_a_head))
+
+    def _add_mask_kernel(self, grad_mask: Layout) -> None:
+        tiling = self.tiling
+        batch, heads, queries, _ = grad_mask.shape
+        tiles = batch * heads * ceil_div(queries, tiling.tile) * tiling.key_tiles
+        visits = tiling.all_heads * tiling.query_tiles * tiling.key_tiles // tiles
+        splits = min(visits, ceil_div(4 * self.backend.runtime.multiprocessors, tiles))
+        parts = splits * (tiling.tile if queries == 1 else 1)
+        partials = Layout.dense(tiling.value, (parts, grad_mask.numel))
+        add = {"expression": "x + y", "identity": "0", "dtype": tiling.value, "dims": (0,)}
+        signature = Signature((partials,), (grad_mask,), add, tiling.pointers_aligned)
+        self.finish = plan_reduce(self.backend, signature)
+        self.partial_bytes = max(self.partial_bytes, padded(partials.nbytes))
+        self.mask_fields = batch, heads, queries, splits
+        shared_bytes = 2 * (tiling.key_bytes + tiling.value_bytes)
+        kernel = tiling.kernel("attention_backward_mask", shared_bytes, STAGES=1)
+        self.launches.append((kernel, splits * tiles))
+
+    def _launch(self, arguments: Sequence[Any]) -> None:
+        tiling, partial_sums = self.tiling, arguments[-1] + self.partials_start
+        fields = (
+            *tiling.operands(arguments),
+            *tiling.heads(arguments, [*BACKWARD.values()][len(FORWARD) :]),
+            *(arguments[-1] + tiling.summary_bytes, partial_sums, tiling.batch, *self.mask_fields),
+        )
+        self.summarise(arguments)
+        for kernel, blocks in self.launches:
+            kernel(blocks, *fields)
+        if self.finish is not None:
+            self.finish.launch((partial_sums, arguments[-2], partial_sums + self.partial_bytes))
+        elif self.grad_mask is not None:  # adding one number to a whole row changes no weight
+            self.backend.runtime.zero(arguments[-2], self.grad_mask.nbytes)
+
+    def plan(self) -> Plan:
+        workspace = self.partials_start + self.partial_bytes
+        kernels = len(self.launches) + (self.tiling.mask is not None)
+        if self.finish is not None:
+            workspace, kernels = workspace + self.finish.workspace, kernels + self.finish.kernels
+        return Plan(self._launch, workspace, kernels)
 
 
 def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
-    if not _suits_tensor_cores(backend, signature):
-        return None
-    if not _suits_own_kernels(signature):
+    if _goes_to_cudnn(backend, signature):
         return cudnn_attention.plan_backward(backend, signature)
-    batch, heads, queries, size = signature.inputs[0].shape
-    shared_bytes = 6 * _tile_bytes(size) + 2 * _tile_bytes(TILE) + 8 * LONGEST
-    kernel = _kernel(backend, signature, "attention_backward", BACKWARD, shared_bytes)
-    carries = signature.inputs[1].shape[2] > TILE
-    carried_bytes = carries * batch * heads * ceil_div(queries, TILE) * TILE * size * 4
-
-    def launch(arguments: Sequence[Any]) -> None:
-        kernel(batch * heads, *_fields(signature, arguments, BACKWARD, (7, -1)))
-
-    return Plan(launch, carried_bytes)
+    tiling = Tiling(backend, signature, BACKWARD)
+    return _Backward(backend, signature, tiling).plan() if tiling.fits else None
 
 
-PLANNERS = {"attention": plan_forward, "attention_backward": plan_backward}
+def plan_spans(backend: CudaBackend, signature: Signature) -> Plan:
+    (of_queries, of_keys), settings = signature.inputs, signature.settings
+    queries, keys, sequences = settings["queries"], settings["keys"], of_queries.numel - 1
+    kernel = Kernel(
+        backend,
+        "attention_spans",
+        THREADS,
+        QueryOffset=of_queries,
+        KeyOffset=of_keys,
+        CAUSAL=settings["causal"],
+    )
+    blocks = ceil_div(max(queries + keys, sequences + 1), THREADS)
+    check = backend.index_check(settings["caller"])
+
+    def launch(given: Sequence[Any]) -> None:
+        offsets = given[0], *of_queries.strides, queries, given[1], *of_keys.strides, keys
+        kernel(blocks, *offsets, given[2], sequences, *check)
+
+    return Plan(launch)
+
+
+PLANNERS = {
+    "attention": plan_forward,
+    "attention_backward": plan_backward,
+    "attention_spans": plan_spans,
+}

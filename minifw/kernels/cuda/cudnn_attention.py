@@ -12,6 +12,7 @@ from typing import Any
 from minifw.core import dtypes
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
+from minifw.kernels.cuda.attention_tiling import BACKWARD, CALL, FORWARD, KEY, STATISTICS
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 
 SEED_BYTES = 256  # the seed and offset head the workspace, and the rest stays aligned
@@ -58,8 +59,8 @@ class Graph:
 
     def _describe(self, tensor: Any, position: int) -> Any:
         layout = self.layouts[position]
-        if layout.ndim == 3:  # the row statistics
-            layout = Layout.dense(layout.dtype, (*layout.shape, 1))
+        if position == STATISTICS:  # cuDNN keeps one number a row
+            layout = Layout.dense(layout.dtype, (*layout.shape[:3], 1))
             tensor.set_data_type(self.types.FLOAT)
         self.positions.append(position)
         return tensor.set_dim(layout.shape).set_stride(layout.strides).set_uid(position + 1)
@@ -82,7 +83,7 @@ class Graph:
         workspace = arguments[-1]
         pointers = {position + 1: arguments[position] for position in self.positions}
         if self.seeder:
-            self.seeder(1, *arguments[4:6], workspace)
+            self.seeder(1, arguments[KEY], arguments[CALL], workspace)
             pointers.update(zip(self.seed_uids, (workspace, workspace + 8), strict=True))
         runtime: Any = self.backend.runtime
         with _stream_lock:
@@ -106,23 +107,38 @@ def _forward(
         return None  # cuDNN's backward can give NaN here, when a row's scores are all very low
     graph = Graph(backend, layouts, {"p": p, "causal": causal, "scale": scale})
     outputs = graph.graph.sdpa(*graph.inputs(0, 1, 2), generate_stats=True, **graph.options)
-    return graph.plan(outputs, first_output=6)
+    return graph.plan(outputs, first_output=FORWARD["OUT"])
 
 
-def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
+def _forward_for(backend: CudaBackend, signature: Signature) -> Plan | None:
     # The backward op's inputs begin with the forward op's inputs and outputs.
-    layouts, settings = (signature.inputs + signature.outputs)[:8], signature.settings
+    layouts, settings = (signature.inputs + signature.outputs)[: STATISTICS + 1], signature.settings
     if settings["p"] and not settings["any_draws"]:
         return None
     return _forward(backend, layouts, settings["p"], settings["causal"], settings["scale"])
 
 
+def accepts(backend: CudaBackend, signature: Signature) -> bool:
+    return _forward_for(backend, signature) is not None
+
+
+def _is_aligned(signature: Signature) -> bool:
+    if not signature.aligned and signature.settings["p"]:
+        # Declining one direction only would give the other a different mask.
+        raise RuntimeError("scaled_dot_product_attention: a tensor is not aligned. Clone it first.")
+    return signature.aligned
+
+
+def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
+    return _forward_for(backend, signature) if _is_aligned(signature) else None
+
+
 def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
-    if plan_forward(backend, signature) is None:
+    if not _is_aligned(signature):
         return None
     graph = Graph(backend, signature.inputs + signature.outputs, signature.settings)
-    outputs = graph.graph.sdpa_backward(*graph.inputs(0, 1, 2, 6, 8, 7), **graph.options)
-    plan = graph.plan(outputs, first_output=9)
+    inputs = graph.inputs(*FORWARD.values(), BACKWARD["GRAD"], STATISTICS)
+    plan = graph.plan(graph.graph.sdpa_backward(*inputs, **graph.options), BACKWARD["GRAD_Q"])
     if plan is None and signature.settings["p"]:
         raise NotImplementedError(
             "scaled_dot_product_attention: cuDNN drew the dropout mask, but has no backward pass "

@@ -14,6 +14,7 @@ INLINE uint32 shared_address(const void* pointer) {
   return uint32(__cvta_generic_to_shared(pointer));
 }
 
+#if __CUDA_ARCH__ >= 800
 // Start copying 16 bytes to shared memory, or zeros if not `valid`.
 INLINE void copy_async(void* target, const void* source, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
@@ -21,6 +22,13 @@ INLINE void copy_async(void* target, const void* source, bool valid) {
                : "memory");
 }
 INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#else
+INLINE void copy_async(void* target, const void* source, bool valid) {
+  using Chunk = Pack<uint32, 4>;
+  *static_cast<Chunk*>(target) = valid ? *static_cast<const Chunk*>(source) : Chunk{};
+}
+INLINE void wait_for_copies() {}
+#endif
 
 // Four 8 x 8 tiles of halves from shared memory. Lanes 8i to 8i + 7 give the rows of tile i.
 template <bool TRANSPOSED> INLINE void load_tiles(uint32 (&tiles)[4], const void* row) {
