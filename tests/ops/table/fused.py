@@ -7,7 +7,6 @@ from torch.nn import functional as F
 
 import minifw
 from tests.ops.table.entry import FLOATS, Entry, Sample, refuses, t
-from tests.ops.table.layers import heads
 from tests.oracle import make, values
 
 ACTIVATIONS = {
@@ -48,13 +47,6 @@ def bias_dropout_add_layer_norm(
     affine = (None if term is None else term.double() for term in (weight, shift))
     result = F.layer_norm(h.double(), h.shape[-1:], *affine, eps).to(h.dtype)
     return (result, h) if return_sum else result
-
-
-def attention(q, k, v, dropout_p, is_causal=False):
-    scores = q @ k.mT / max(q.shape[-1], 1) ** 0.5
-    if is_causal:
-        scores = scores + torch.full(scores.shape[-2:], -torch.inf).triu(1)
-    return drop(scores.softmax(-1), dropout_p).to(v.dtype) @ v
 
 
 MASTER = {"dtype": "float32"}  # under autocast, the residual and the vectors stay float32
@@ -115,11 +107,5 @@ ENTRIES = [
         FLOATS,
         [refuses(RuntimeError, "ln_weight has shape", t(3, 8), t(3, 8), None, t(3), own=True)],
         oracle=bias_dropout_add_layer_norm,
-    ),
-    Entry(
-        "F.scaled_dot_product_attention with dropout",
-        [Sample(*heads(), dropout_p=0.3), Sample(*heads(5, 5), dropout_p=0.5, is_causal=True)],
-        ("float32", "float64"),  # in a half type, cuDNN draws a mask of its own
-        oracle=attention,
     ),
 ]

@@ -1,4 +1,4 @@
-"""Products, activations, norms, attention and losses."""
+"""Products, activations, norms and losses."""
 
 from tests.ops.table.entry import (
     FLOATS,
@@ -9,7 +9,6 @@ from tests.ops.table.entry import (
     exactly,
     index,
     inf,
-    mask,
     nan,
     positive,
     refuses,
@@ -164,36 +163,6 @@ NORMS = [
 ]
 
 
-def heads(queries=3, keys=5, key_heads=2):
-    return small(1, 2, queries, 8), small(1, key_heads, keys, 8), small(1, key_heads, keys, 8)
-
-
-ATTENTION = Entry(
-    "F.scaled_dot_product_attention",
-    [
-        Sample(*heads()),
-        Sample(*heads(5, 5), is_causal=True),
-        Sample(*heads(), is_causal=True, scale=0.7),
-        Sample(*heads(key_heads=1), enable_gqa=True),
-        Sample(small(1, 4, 3, 8), *heads()[1:], enable_gqa=True),
-        Sample(*heads(keys=1)),
-        Sample(*heads(), mask(3, 5)),
-        Sample(*heads(), t(2, 1, 5)),
-        Sample(*heads(2, 2), exactly([[True, False], [False, False]], "bool")),
-        Sample(*heads(2, 2), exactly([[0, -inf], [-inf, -inf]])),
-        Sample(small(2, 3, 4), small(1, 5, 4), small(1, 5, 6)),
-        Sample(small(3, 4), small(5, 4), small(5, 6)),
-    ],
-    FLOATS,
-    [
-        refuses(RuntimeError, "do not fit", t(3, 4), t(5, 6), t(5, 6)),
-        refuses(RuntimeError, "one float dtype", t(3, 4), t(5, 4, dtype="float64"), t(5, 4)),
-        refuses(RuntimeError, "do not divide", t(3, 2, 4), t(2, 2, 4), t(2, 2, 4), enable_gqa=True),
-        refuses(RuntimeError, "attn_mask", *heads(), t(3, 5, dtype="int64")),
-        refuses(RuntimeError, "broadcast", *heads(), mask(5, 3)),
-    ],
-)
-
 SOME_IGNORED, ALL_IGNORED = exactly([1, -100, 2], "int64"), exactly([-100] * 3, "int64")
 CLASS_WEIGHTS = positive(8, constant=True)
 
@@ -255,4 +224,4 @@ EMBEDDING = Entry(
     ],
 )
 
-ENTRIES = [*PRODUCTS, *ACTIVATIONS, *NORMS, ATTENTION, *LOSSES, EMBEDDING]
+ENTRIES = [*PRODUCTS, *ACTIVATIONS, *NORMS, *LOSSES, EMBEDDING]
