@@ -9,6 +9,7 @@ from minifw.ops.joining import pad
 from minifw.ops.losses import cross_entropy, mse_loss, nll_loss
 from minifw.ops.matmul import linear
 from minifw.ops.norms import bias_dropout_add_layer_norm, layer_norm, rms_norm
+from minifw.ops.rotary import rotary_embedding
 from minifw.ops.softmax import log_softmax, softmax
 from minifw.ops.unary import sigmoid, tanh
 
@@ -29,6 +30,7 @@ __all__ = [
     "pad",
     "relu",
     "rms_norm",
+    "rotary_embedding",
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",

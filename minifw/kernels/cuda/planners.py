@@ -20,6 +20,7 @@ from minifw.kernels.cuda import (
     product_map,
     recurrent,
     reduce,
+    rotary,
     softmax,
 )
 
@@ -38,6 +39,7 @@ PLANNERS: Mapping[str, Callable[[Any, Signature], Plan | None]] = {
     "epilogue": epilogue.plan_forward,
     "epilogue_backward": epilogue.plan_backward,
     **norm.PLANNERS,
+    "rotary": rotary.plan_rotary,
     "softmax": softmax.plan_forward,
     "softmax_backward": softmax.plan_backward,
     "cross_entropy": softmax.plan_cross_entropy,

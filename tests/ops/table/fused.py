@@ -49,6 +49,13 @@ def bias_dropout_add_layer_norm(
     return (result, h) if return_sum else result
 
 
+def rotary_embedding(x, cos, sin, interleaved=False):
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    turned = torch.complex(a.double(), b.double()) * torch.complex(cos.double(), sin.double())
+    members = turned.real, turned.imag
+    return (torch.stack(members, -1).flatten(-2) if interleaved else torch.cat(members, -1)).to(x)
+
+
 MASTER = {"dtype": "float32"}  # under autocast, the residual and the vectors stay float32
 
 ENTRIES = [
@@ -107,5 +114,21 @@ ENTRIES = [
         FLOATS,
         [refuses(RuntimeError, "ln_weight has shape", t(3, 8), t(3, 8), None, t(3), own=True)],
         oracle=bias_dropout_add_layer_norm,
+    ),
+    Entry(
+        "F.rotary_embedding",
+        [
+            Sample(t(2, 3, 16), t(3, 8), t(3, 8)),
+            Sample(t(2, 3, 16), t(3, 8), t(3, 8), True),
+            *(Sample(t(3, 2, 6), t(3, 1, 3), t(1), pairs) for pairs in (False, True)),
+            Sample(t(3, 16), t(3, 8, **MASTER), t(3, 8, **MASTER), only=["bfloat16"]),
+        ],
+        FLOATS,
+        [
+            refuses(RuntimeError, "even number", t(3, 5), t(2), t(2), own=True),
+            refuses(RuntimeError, "pass one half", t(3, 8), t(3, 8), t(3, 8), own=True),
+        ],
+        oracle=rotary_embedding,
+        takes_0d=False,
     ),
 ]
