@@ -43,6 +43,8 @@ def _contract(a: Tensor, b: Tensor, summed: list[int]) -> Tensor:
         return a * b
     rows = [d for d in range(a.ndim) if b.shape[d] == 1]
     columns = [d for d in range(a.ndim) if a.shape[d] == 1 and d not in rows]
+    if rows and columns and max(columns) < min(rows, key=lambda d: (a.shape[d] == 1, d)):
+        a, b, rows, columns = b, a, columns, rows  # the product then comes out in the right order
     batch = [d for d in range(a.ndim) if d not in inner + rows + columns]
     m, k, n = (math.prod(shape[d] for d in dims) for dims in (rows, inner, columns))
     stack = [shape[d] for d in batch]  # left apart, so that the compiler sees the heads
