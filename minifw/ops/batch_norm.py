@@ -187,7 +187,7 @@ class BatchNorm(_ChannelKernel):
         found: Sequence[Any] = [None] * 4
         if any(wanted):
             packed_grad = stored_as(grad, prefers_channels_last(layouts[0]))
-            operands = packed_grad, x, weight, bias, residual, mean, variance, out
+            operands = packed_grad, None, x, weight, bias, residual, mean, variance, out
             found = BATCH_NORM_BACKWARD.all_outputs(
                 *operands, wanted=wanted, training=training, eps=eps, act=act
             )
@@ -196,13 +196,17 @@ class BatchNorm(_ChannelKernel):
 
 
 class BatchNormBackward(_ChannelKernel):
-    """The activation's slope comes from `out` if that is given, or else from x once more."""
+    """The activation's slope comes from `out` if that is given, or else from x once more.
+
+    A result with two users has two gradients. The compiler may leave it to this op to add them.
+    """
 
     outputs = ("grad_x", "grad_weight", "grad_bias", "grad_residual")
 
     def infer(
         self,
         grad: Layout,
+        other_grad: Any,
         x: Any,
         weight: Any,
         bias: Any,
@@ -222,6 +226,7 @@ class BatchNormBackward(_ChannelKernel):
     def definition(
         self,
         grad: Tensor,
+        other_grad: Any,
         x: Any,
         weight: Any,
         bias: Any,
@@ -237,7 +242,7 @@ class BatchNormBackward(_ChannelKernel):
     ) -> Gradients:
         if training and state.grad_enabled:  # a second derivative must follow them back to x
             mean, variance = _moments(x)
-        g, dims = widen(grad), _other_dims(grad)
+        g, dims = widen(grad if other_grad is None else grad + other_grad), _other_dims(grad)
         centred: Any = None if x is None else _centred(x, mean)
         if act:
             if out is None:

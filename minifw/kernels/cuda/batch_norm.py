@@ -108,13 +108,14 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
     if not Walk.takes(signature):
         return None
     walk, settings = Walk(backend, signature), signature.settings
-    grad, *operands, out = signature.inputs
+    grad, other_grad, *operands, out = signature.inputs
     grad_x, grad_weight, grad_bias, grad_residual = signature.outputs
     twice = bool(settings["training"] and grad_x)
     sums = bool(twice or grad_weight or grad_bias)
     constants = {
         **dict(zip(OPERANDS, operands, strict=True)),
         "Grad": grad,
+        "OtherGrad": other_grad,
         "Out": out,
         "Totals": None,
         "GradX": None if twice else grad_x,
@@ -130,16 +131,16 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
     # The residual's gradient has passed the activation, so the second launch reads one tensor less.
     rereads = isinstance(grad_residual, Layout) and grad_residual.dtype is grad.dtype
     if rereads:
-        constants.update(Out=None, Residual=None, ACTIVATION_BACKWARD="grad")
+        constants.update(OtherGrad=None, Out=None, Residual=None, ACTIVATION_BACKWARD="grad")
     constants.update(Totals=walk.value, GradX=grad_x, GradResidual=None, SUMS=False)
     second = walk.kernel("batch_norm_backward", **constants) if twice else None
     total_bytes = ceil_div(walk.channels * walk.value.itemsize, ALIGNMENT) * ALIGNMENT
     eps, shape = settings["eps"], (1 / walk.count, *walk.fields)
 
     def launch(arguments: Sequence[Any]) -> None:
-        grad, *operands, out, to_x, to_weight, to_bias, to_residual, workspace = arguments
+        grad, other, *operands, out, to_x, to_weight, to_bias, to_residual, workspace = arguments
         totals, partials = (workspace, workspace + total_bytes), workspace + 2 * total_bytes
-        rest = out, *operands, eps, *totals, to_x, to_residual, partials, *shape
+        rest = other, out, *operands, eps, *totals, to_x, to_residual, partials, *shape
         first(walk.grid, grad, *rest)
         if finish:
             finish(partials, to_bias, to_weight, *totals)

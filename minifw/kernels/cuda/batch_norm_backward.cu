@@ -2,7 +2,7 @@
 //
 //     grad_residual = g;   grad_x = scale * (g - sum(g) / count - n * sum(g * n) / count)
 //
-// Reads   grad, out (outer, channels, inner); forward's operands; the two sums (channels,)
+// Reads   grad, other_grad, out (outer, channels, inner); forward's operands; the two sums (channels,)
 // Writes  grad_x, grad_residual; and this block's part of the two sums, for channel_totals
 // Needs   tensors packed in one order. All but grad may be absent.
 //
@@ -12,6 +12,7 @@
 
 struct Args {
   const Grad* grad;
+  const OtherGrad* other_grad;
   const Out* out;
   Operands given;
   const Totals *bias_totals, *weight_totals;
@@ -23,7 +24,7 @@ struct Args {
 };
 
 struct Found {
-  Values grad, out, x, residual;
+  Values grad, other_grad, out, x, residual;
 };
 
 INLINE Value through_activation(Value grad, Value x) { return ACTIVATION_BACKWARD; }
@@ -38,8 +39,8 @@ KERNEL(THREADS, 2) {
 
   Tally<VECTOR> sums = {};
   const auto read = [&](Index at) {
-    return Found{load<Value, VECTOR>(args.grad + at), load<Value, VECTOR>(args.out + at),
-                 load<Value, VECTOR>(args.given.x + at),
+    return Found{load<Value, VECTOR>(args.grad + at), load<Value, VECTOR>(args.other_grad + at),
+                 load<Value, VECTOR>(args.out + at), load<Value, VECTOR>(args.given.x + at),
                  load<Value, VECTOR>(args.given.residual + at)};
   };
   args.shape.walk<!present<Totals>>(read, [&](Index at, const Found& found) {
@@ -48,7 +49,8 @@ KERNEL(THREADS, 2) {
       const Value z = affine.before_activation(i, found.x[i], found.residual[i]);
       const Value seen = present<Out> ? found.out[i] : SLOPE_FROM_OUTPUT ? activate(z) : z;
       const Value centred = found.x[i] - affine.mean[i];
-      g[i] = through_activation(found.grad[i], seen);
+      const Value grad = present<OtherGrad> ? found.grad[i] + found.other_grad[i] : found.grad[i];
+      g[i] = through_activation(grad, seen);
       sums.first[i] += g[i];
       sums.second[i] += g[i] * centred;
       grad_x[i] = affine.scale[i] * (present<Totals> ? g[i] - shift[i] - centred * slope[i] : g[i]);
