@@ -1,6 +1,6 @@
 """What is timed, and who competes. Imports no framework."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 
@@ -45,6 +45,15 @@ WORKLOADS: dict[str, Sizes] = {
         "resnet", widths=(64, 128, 256, 512), blocks=2, side=32, classes=10, batch=512
     ),
 }
+
+
+def miniature(sizes: Sizes) -> Sizes:
+    """The same kind of model, small enough for a test."""
+    if isinstance(sizes, ImageWorkload):
+        return replace(sizes, widths=(4, 8), blocks=1, side=6, batch=4)
+    return replace(
+        sizes, layers=1, heads=2, width=16, hidden=None, vocabulary=11, batch=2, length=8
+    )
 
 
 class Contender(NamedTuple):
