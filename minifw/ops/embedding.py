@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minifw.core import dtypes
 from minifw.core.layout import Layout
@@ -17,13 +17,17 @@ if TYPE_CHECKING:
 
 
 class Embedding(Op):
+    """`caller` is the name that a bad id blames."""
+
     checks_indices = True
 
-    def infer(self, table: Layout, ids: Layout, *, padding: int) -> Layout:
+    def infer(self, table: Layout, ids: Layout, **settings: Any) -> Layout:
         return Layout.dense(table.dtype, (*ids.shape, table.shape[1]))
 
-    def definition(self, table: Tensor, ids: Tensor, *, padding: int) -> Tensor:
-        rows = GATHER(table, spread(ids, table.shape, 0), dim=0, caller="embedding")
+    def definition(
+        self, table: Tensor, ids: Tensor, *, padding: int, caller: str = "embedding"
+    ) -> Tensor:
+        rows = GATHER(table, spread(ids, table.shape, 0), dim=0, caller=caller)
         return rows.view(*ids.shape, table.shape[1])
 
     def grad_table(

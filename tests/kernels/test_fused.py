@@ -17,11 +17,29 @@ def targets(x):
     return (minifw.arange(len(x), device=x.device) * 7919) % x.shape[-1]
 
 
+def linear_norm(x, residual, bias, weight, shift):
+    """The product is exact, so the same elements pass the relu in float32 and float64."""
+    matrix = (minifw.arange(x.shape[-1], dtype=x.dtype, device=x.device) % 3 - 1).view(-1, 1)
+    return F.linear_add_layer_norm(x[:, :1], matrix, bias, residual, weight, shift, "relu")
+
+
+def scaled_norm(x, residual, *vectors):
+    return minifw.stack(F.fused_layer_norm(x, *vectors, residual, 0.7))
+
+
+def embedding_norm(tokens, positions, weight, shift):
+    ids = (minifw.arange(2 * len(tokens), device=tokens.device) ** 2 % len(tokens)).view(2, -1)
+    return F.embedding_sum_layer_norm([ids, ids[1]], [tokens, positions], weight, shift)
+
+
 # Each: the function, how many matrices and then vectors it takes, and its kernels' name.
 OPS = {
     "add_norm": (add_norm, 2, 3, "norm"),
     "rms_norm": (lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-5), 1, 1, "norm"),
     "bias_act": (lambda x, bias: F.bias_act_dropout(x, bias, "gelu_tanh", 0.25), 1, 1, "epilogue"),
+    "linear_norm": (linear_norm, 2, 3, "norm"),
+    "scaled_norm": (scaled_norm, 2, 3, "norm"),
+    "embedding_norm": (embedding_norm, 2, 2, "norm"),
     "softmax": (lambda x: x.softmax(-1), 1, 0, "softmax"),
     "loss": (lambda x: F.cross_entropy(x, targets(x), reduction="none"), 1, 0, "cross_entropy"),
 }
@@ -41,9 +59,19 @@ def check(name, rows, width, cuda):
     return [counts[f"{OPS[name][3]}_{direction}"] for direction in ("forward", "backward")]
 
 
-@pytest.mark.parametrize("name", OPS)
+VARIANTS = ("linear_norm", "scaled_norm", "embedding_norm")  # of add_norm's kernels
+DISTINCT = [name for name in OPS if name not in VARIANTS]
+
+
+@pytest.mark.parametrize("name", DISTINCT)
 @pytest.mark.parametrize(("rows", "width"), [(70, 6), (9, 512), (5, 516), (3, 1024), (3, 1025)])
 def test_one_kernel_each_way(name, rows, width, cuda):
+    assert check(name, rows, width, cuda) == [1, 1]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(("rows", "width"), [(70, 6), (5, 516)])
+def test_the_variants_of_the_norm(name, rows, width, cuda):
     assert check(name, rows, width, cuda) == [1, 1]
 
 
@@ -59,7 +87,7 @@ def test_many_rows_and_long_ones(name, rows, width, cuda):
     check(name, rows, width, cuda)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_float64_gradcheck_runs_the_kernels(name, cuda):
     def seeded(*inputs):
         minifw.manual_seed(1)

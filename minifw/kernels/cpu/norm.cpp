@@ -1,5 +1,6 @@
-// add_norm: h = residual + drop(x + bias);  out = norm(h) * weight + shift.  Without x, h is the
-// residual. norm_backward: all their gradients, as derived in ops/norms.py.
+// add_norm: h = alpha * residual + drop(relu(x + bias));  out = norm(h) * weight + shift, which may
+// be quantised. Without x, h is the residual. norm_backward: all their gradients, as derived in
+// ops/norms.py.
 //
 // Needs   contiguous tensors; an absent one is a null pointer
 //
@@ -17,51 +18,81 @@ struct Statistics {
   template <class T> INLINE T normalise(T h) const { return (h - mean) * inverse_deviation; }
 };
 
+struct Quantisation {
+  float64 scale, low, high;
+  int64 ties_away;
+
+  INLINE void store(int8* target, Value* y, int64 width) const {
+    const Value factor = scale, least = low, most = high;
+    ACROSS(i, width) {
+      const Value scaled = y[i] * factor;
+      y[i] = scaled < least ? least : scaled > most ? most : scaled == scaled ? scaled : 0;
+    }
+    if (ties_away)
+      ACROSS(i, width) target[i] = int(y[i]) + int(2 * (y[i] - int(y[i])));
+    else
+      ACROSS(i, width) target[i] = int(rint(y[i]));
+  }
+};
+
 struct Forward {
   const Value *residual, *weight, *shift, *x, *bias;
   DropoutArgs dropout;
-  Value *out, *h;
-  Rows rows;
+  void* out;
+  Value* h;
+  uint8* passed;  // given with a relu
+  Rows rows;      // with a spare row if `out` is int8
   float64 eps;
   int64 rms;
+  float64 alpha;
+  Quantisation quantisation;
 };
 
 ENTRY(add_norm, Forward) {
   args.rows.each([args](int64, int64 first, Part part) {
     const int64 width = part.width;
-    const Value* h = args.residual + first;
+    const Value *h = args.residual + first, alpha = args.alpha;
     if (args.x) {
       Value* sum = args.h + first;
       ACROSS(i, width) sum[i] = args.x[first + i];
       if (args.bias)
         ACROSS(i, width) sum[i] += args.bias[i];
+      if (args.passed)
+        ACROSS(i, width) {
+          args.passed[first + i] = !(sum[i] <= 0);
+          sum[i] = sum[i] <= 0 ? 0 : sum[i];
+        }
       drop(args.dropout, sum, width, first);
-      ACROSS(i, width) sum[i] += h[i];
+      if (args.residual)
+        ACROSS(i, width) sum[i] += alpha * h[i];
       h = sum;
     }
     const Statistics statistics(h, width, args.eps, args.rms);
-    Value* out = args.out + first;
+    Value* out = args.rows.spare ? part.spare() : (Value*)args.out + first;
     ACROSS(i, width) out[i] = statistics.normalise(h[i]);
     if (args.weight)
       ACROSS(i, width) out[i] *= args.weight[i];
     if (args.shift)
       ACROSS(i, width) out[i] += args.shift[i];
+    if (args.rows.spare) args.quantisation.store((int8*)args.out + first, out, width);
   });
 }
 
 struct Backward {
   const Value *grad, *grad_h, *h, *weight;
+  const uint8* passed;
   DropoutArgs dropout;
   Value *grad_residual, *grad_weight, *grad_shift, *grad_x, *grad_bias;
   Rows rows;
   float64 eps;
   int64 rms;
+  float64 alpha;
 };
 
 ENTRY(norm_backward, Backward) {
   args.rows.each([args](int64, int64 first, Part part) {
     const int64 width = part.width;
-    const Value *h = args.h + first, *grad = args.grad + first;
+    const Value *h = args.h + first, *grad = args.grad + first, alpha = args.alpha;
     const Statistics statistics(h, width, args.eps, args.rms);
     Value *weight_sums = part.sums(0), *g = args.grad_x ? args.grad_x + first : part.spare();
     if (args.grad_weight)
@@ -79,8 +110,10 @@ ENTRY(norm_backward, Backward) {
     if (args.grad_h)
       ACROSS(i, width) g[i] += args.grad_h[first + i];
     if (args.grad_residual)
-      ACROSS(i, width) args.grad_residual[first + i] = g[i];
+      ACROSS(i, width) args.grad_residual[first + i] = alpha * g[i];
     drop(args.dropout, g, width, first);
+    if (args.passed)
+      ACROSS(i, width) g[i] = args.passed[first + i] ? g[i] : 0;
     if (args.grad_bias) part.add(2, g);
   });
   args.rows.store_sums(0, args.grad_weight);

@@ -46,20 +46,34 @@ def _plan_rows(
     )
 
 
+def _norm_fields(signature: Signature) -> list[float]:
+    return [signature.settings[name] for name in ("eps", "rms", "alpha")]
+
+
 def plan_add_norm(backend: Backend, signature: Signature) -> Plan | None:
-    last = signature.settings["eps"], signature.settings["rms"]
-    return _plan_rows("norm", "add_norm", signature, signature.inputs[0], *last)
+    settings, out = signature.settings, signature.outputs[0]
+    last = *_norm_fields(signature), *settings["quantisation"], settings["ties_away"]
+    plan = _plan_rows("norm", "add_norm", signature, out, *last, spare=out.dtype is dtypes.int8)
+    if plan is None or settings["act"]:
+        return plan
+    return plan._replace(launch=lambda given: plan.launch((*given[:-1], 0, given[-1])))
 
 
 def plan_norm(backend: Backend, signature: Signature) -> Plan | None:
     """An add-and-norm with nothing to add."""
     plan = plan_add_norm(backend, signature._replace(inputs=signature.inputs + (None,) * 4))
-    return plan and Plan(lambda given: plan.launch((*given[:3], 0, 0, 0, 0, given[3], 0, 0)))
+    return plan and plan._replace(
+        launch=lambda given: plan.launch((*given[:3], 0, 0, 0, 0, given[3], 0, given[4]))
+    )
 
 
 def plan_norm_backward(backend: Backend, signature: Signature) -> Plan | None:
-    last = signature.settings["eps"], signature.settings["rms"]
-    return _plan_rows("norm", "norm_backward", signature, signature.inputs[0], *last, spare=4)
+    """The kernel takes the relu's mask before the dropout's key."""
+    grad = signature.inputs[0]
+    plan = _plan_rows("norm", "norm_backward", signature, grad, *_norm_fields(signature), spare=4)
+    return plan and plan._replace(
+        launch=lambda given: plan.launch((*given[:4], given[6], *given[4:6], *given[7:]))
+    )
 
 
 def _plan_epilogue(name: str, signature: Signature, spare: int) -> Plan | None:
@@ -104,9 +118,10 @@ def plan_cross_entropy_backward(backend: Backend, signature: Signature) -> Plan 
 def plan_embedding(backend: Backend, signature: Signature) -> Plan | None:
     """NumPy copies whole rows as fast as a kernel would."""
     (table, ids), (out,) = signature.inputs, signature.outputs
+    caller = signature.settings.get("caller", "embedding")
 
     def launch(given: Sequence[Any]) -> None:
-        places = _checked("embedding", host_array(given[1], ids), table.shape[0])
+        places = _checked(caller, host_array(given[1], ids), table.shape[0])
         np.take(host_array(given[0], table), places, 0, host_array(given[2], out), mode="clip")
 
     return Plan(launch)

@@ -4,6 +4,7 @@
 //
 // Backward adds with atomics in float32 or wider, so repeated ids sum in no fixed order.
 // A bad id reads zeros and adds nothing.
+#include "embedding.cuh"
 
 struct Args {
   Table* table;
@@ -12,19 +13,6 @@ struct Args {
   int64 count, width, size, padding;
   IndexCheck check;
 };
-
-template <class T, int N> INLINE void add_atomically(T* address, const Pack<T, N>& values) {
-#if __CUDA_ARCH__ >= 900
-  if constexpr (same<T, float> && N == 4) {
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(values[0]),
-                 "f"(values[1]), "f"(values[2]), "f"(values[3])
-                 : "memory");
-    return;
-  }
-#endif
-  if constexpr (BACKWARD)
-    EACH(i, N) atomicAdd(address + i, values[i]);
-}
 
 KERNEL(THREADS) {
   const int64 first = global_thread() * VECTOR;

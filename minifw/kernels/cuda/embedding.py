@@ -34,7 +34,7 @@ def _launcher(
         width,
         size,
         signature.settings["padding"],
-        *backend.index_check("embedding"),
+        *backend.index_check(signature.settings.get("caller", "embedding")),
     )
     return lambda *pointers: kernel(blocks, *pointers, *fields)
 

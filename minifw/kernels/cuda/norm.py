@@ -6,11 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from minifw.core.backend import Plan, Signature
-from minifw.core.layout import Layout
+from minifw.core.layout import Layout, Shape
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.reduce import ColumnSums
-from minifw.kernels.cuda.shaping import THREADS, WARP, next_power_of_two, value_type, vector_width
-from minifw.kernels.shaping import all_contiguous, ceil_div, dropout_fields, tensors_of
+from minifw.kernels.cuda.shaping import (
+    THREADS,
+    WARP,
+    index_type,
+    next_power_of_two,
+    strides_fields,
+    value_type,
+    vector_width,
+)
+from minifw.kernels.shaping import all_contiguous, ceil_div, dropout_fields, merged, tensors_of
 
 ELEMENTS_PER_THREAD = 16  # backward holds six arrays of this length in registers
 MOST_THREADS = 1024
@@ -28,12 +36,18 @@ def _row_constants(signature: Signature, h: Layout) -> dict[str, Any] | None:
         "VECTOR": vector_width(signature.aligned, h.dtype.itemsize, [width]),
         "Value": value_type(*tensors_of(signature)),
         "RMS": signature.settings["rms"],
+        "SCALES": signature.settings["alpha"] != 1,
+        "TABLES": 0,
+        "ID_RANK": 0,
     }
 
 
-def plan_add_norm(backend: CudaBackend, signature: Signature) -> Plan | None:
-    (residual, weight, shift, x, bias, key, _), (out, h) = signature.inputs, signature.outputs
-    constants = _row_constants(signature, residual)
+def plan_add_norm(backend: CudaBackend, signature: Signature, **lookups: int) -> Plan | None:
+    """With `lookups`, the fields of their `Rows` stand where the residual's pointer would."""
+    residual, weight, shift, x, bias, key, _ = signature.inputs
+    out, h = signature.outputs[:2]
+    passed = signature.outputs[2] if signature.settings["act"] else None
+    constants = _row_constants(signature, residual or x)
     if constants is None:
         return None
     kernel = Kernel(
@@ -46,16 +60,20 @@ def plan_add_norm(backend: CudaBackend, signature: Signature) -> Plan | None:
         Bias=bias,
         Out=out,
         H=h,
+        Passed=passed,
         DROPS=key is not None,
-        **constants,
+        TIES_AWAY=signature.settings["ties_away"],
+        **constants | lookups,
     )
-    rows = residual.numel // constants["WIDTH"]
+    rows = out.numel // constants["WIDTH"]
     blocks = ceil_div(rows, kernel.threads // constants["ROW_THREADS"])
     eps, dropout = signature.settings["eps"], dropout_fields(signature.settings)
+    numbers = signature.settings["alpha"], *signature.settings["quantisation"]
 
     def launch(arguments: Sequence[Any]) -> None:
-        *tensors, key, call, target, h_target, _ = arguments
-        kernel(blocks, *tensors, target, h_target, rows, eps, key, call, *dropout)
+        # With no relu, the workspace's pointer stands in for the output that is not there.
+        *tensors, key, call, to_out, to_h, to_passed = arguments[:-1] if passed else arguments
+        kernel(blocks, *tensors, to_out, to_h, rows, eps, key, call, *dropout, to_passed, *numbers)
 
     return Plan(launch)
 
@@ -69,8 +87,9 @@ def plan_norm(backend: CudaBackend, signature: Signature) -> Plan | None:
     return Plan(lambda given: plan.launch((*given[:3], 0, 0, 0, 0, given[3], 0, 0)))
 
 
-def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
-    grad, grad_h, h, weight, key, _ = signature.inputs
+def plan_backward(backend: CudaBackend, signature: Signature, **lookups: int) -> Plan | None:
+    """With `lookups`, h is the fields of their `Rows`, and its gradient a list of such fields."""
+    grad, grad_h, h, weight, key, _, passed = signature.inputs
     grad_residual, grad_weight, grad_shift, grad_x, grad_bias = signature.outputs
     constants = _row_constants(signature, h)
     if constants is None:
@@ -89,6 +108,7 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
         GradH=grad_h,
         H=h,
         Weight=weight,
+        Passed=passed,
         GradResidual=grad_residual,
         GradX=grad_x,
         WeightSums=sums.types[0],
@@ -96,17 +116,87 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
         BiasSums=sums.types[2],
         DROPS=key is not None,
         BLOCKS_PER_MULTIPROCESSOR=resident,
-        **constants,
+        **constants | lookups,
     )
     eps, dropout = signature.settings["eps"], dropout_fields(signature.settings)
+    alpha = signature.settings["alpha"]
 
     def launch(arguments: Sequence[Any]) -> None:
-        *tensors, key, call, to_residual, to_weight, to_shift, to_x, to_bias, workspace = arguments
-        targets = to_residual, to_x, *sums.addresses(workspace)
-        kernel(blocks, *tensors, *targets, rows, eps, key, call, *dropout)
+        *tensors, key, call, mask = arguments[:-6]
+        to_residual, to_weight, to_shift, to_x, to_bias, workspace = arguments[-6:]
+        targets = *(to_residual if lookups else [to_residual]), to_x, *sums.addresses(workspace)
+        kernel(blocks, *tensors, *targets, rows, eps, key, call, *dropout, mask, alpha)
         sums.finish(workspace, [to_weight, to_shift, to_bias])
 
     return Plan(launch, sums.workspace, 1 + sums.kernels)
 
 
-PLANNERS = {"norm": plan_norm, "add_norm": plan_add_norm, "norm_backward": plan_backward}
+class Lookups:
+    """Tables and their ids, as a `Rows` of norm_rows.cuh. `operands` has the tables first."""
+
+    def __init__(self, backend: CudaBackend, operands: Sequence[Layout], shape: Shape) -> None:
+        self.count = len(operands) // 2
+        tables, ids = operands[: self.count], operands[self.count :]
+        self.h = Layout.dense(tables[0].dtype, shape)
+        spread = [x.broadcast(shape[:-1]) for x in ids]
+        self.suit = all(x.is_contiguous for x in tables) and index_type(*spread) == "uint32"
+        sizes, steps = merged(shape[:-1], [x.strides for x in spread])
+        self.constants = {"TABLES": self.count, "ID_RANK": len(sizes)}
+        self._sizes = [(x.shape[0], y.dtype.itemsize) for x, y in zip(tables, ids, strict=True)]
+        self._last = *strides_fields(sizes, steps), *backend.index_check("embedding_sum_layer_norm")
+
+    def fields(self, tables: Sequence[int], ids: Sequence[int]) -> list[int]:
+        each = zip(tables, ids, self._sizes, strict=True)
+        return [*(x for table, places, sizes in each for x in (table, places, *sizes)), *self._last]
+
+
+def plan_embedding_norm(backend: CudaBackend, signature: Signature) -> Plan | None:
+    """A norm whose rows are looked up."""
+    (weight, shift, *operands), (out,) = signature.inputs, signature.outputs
+    lookups = Lookups(backend, operands, out.shape)
+    inputs = lookups.h, weight, shift, None, None, None, None
+    as_norm = signature._replace(inputs=inputs, outputs=(out, None))
+    plan = plan_add_norm(backend, as_norm, **lookups.constants) if lookups.suit else None
+    if plan is None:
+        return None
+
+    def launch(arguments: Sequence[Any]) -> None:
+        weight, shift, *operands, to_out, _ = arguments
+        h = lookups.fields(operands[: lookups.count], operands[lookups.count :])
+        plan.launch((*h, weight, shift, 0, 0, 0, 0, to_out, 0, 0))
+
+    return Plan(launch)
+
+
+def plan_embedding_norm_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
+    grad, weight, *operands = signature.inputs
+    grad_weight, grad_shift, *grad_tables = signature.outputs
+    lookups, wanted = Lookups(backend, operands, grad.shape), [x for x in grad_tables if x]
+    as_norm = signature._replace(
+        inputs=(grad, None, lookups.h, weight, None, None, None),
+        outputs=(wanted[0] if wanted else None, grad_weight, grad_shift, None, None),
+    )
+    plan = plan_backward(backend, as_norm, **lookups.constants) if lookups.suit else None
+    if plan is None:
+        return None
+    count = lookups.count
+
+    def launch(arguments: Sequence[Any]) -> None:
+        grad, weight, *operands = arguments[: 2 + 2 * count]
+        to_weight, to_shift, *to_tables, workspace = arguments[2 + 2 * count :]
+        for target, layout in zip(to_tables, grad_tables, strict=True):
+            if layout:
+                backend.runtime.zero(target, layout.nbytes)
+        h, to_h = (lookups.fields(x, operands[count:]) for x in (operands[:count], to_tables))
+        plan.launch((grad, 0, *h, weight, 0, 0, 0, to_h, to_weight, to_shift, 0, 0, workspace))
+
+    return Plan(launch, plan.workspace, plan.kernels + len(wanted))
+
+
+PLANNERS = {
+    "norm": plan_norm,
+    "add_norm": plan_add_norm,
+    "norm_backward": plan_backward,
+    "embedding_norm": plan_embedding_norm,
+    "embedding_norm_backward": plan_embedding_norm_backward,
+}

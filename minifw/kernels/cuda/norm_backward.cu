@@ -1,22 +1,24 @@
 // norm_backward: with n the normalised h, r its reciprocal deviation and g = grad * weight,
 //
-//     grad_residual = grad_h + r * (g - mean(g) - n * mean(g * n));   grad_x = drop(grad_residual)
+//     total = grad_h + r * (g - mean(g) - n * mean(g * n))
+//     grad_residual = alpha * total;   grad_x = drop(total), where the relu passed
 //
-// Reads   grad, grad_h, h (rows, WIDTH); weight (WIDTH,)
+// Reads   grad, grad_h, h, passed (rows, WIDTH); weight (WIDTH,)
 // Writes  grad_residual, grad_x (rows, WIDTH); and for weight, shift and bias, sums over this
 //         block's rows, (gridDim.x, WIDTH) each, which a reduction then adds up
 // Needs   contiguous tensors. Any output may be absent.
 //
 // Bandwidth-bound. A few blocks per multiprocessor walk down the rows, with their column sums in
-// registers: no atomics, so the result repeats bit for bit.
-#include "norm.cuh"
+// registers: no atomics, so the result repeats bit for bit. Only tables' gradients are added
+// atomically, into zeroed memory: see norm_rows.cuh.
+#include "norm_rows.cuh"
 
 struct Args {
   const Grad* grad;
   const GradH* grad_h;
-  const H* h;
+  Rows<const H> h;
   const Weight* weight;
-  GradResidual* grad_residual;
+  Rows<GradResidual> grad_residual;
   GradX* grad_x;
   WeightSums* weight_sums;
   ShiftSums* shift_sums;
@@ -24,6 +26,8 @@ struct Args {
   int64 rows;
   float64 eps;
   DropoutArgs dropout;
+  const Passed* passed;
+  float64 alpha;
 };
 
 KERNEL(THREADS, BLOCKS_PER_MULTIPROCESSOR) {
@@ -36,12 +40,15 @@ KERNEL(THREADS, BLOCKS_PER_MULTIPROCESSOR) {
     const int64 row = args.rows - 1 - top - row_in_block();  // from the end: see `own_block`
     const int64 start = row * WIDTH;
     const bool active = row >= 0;
+    const auto h = args.h.row(row, active);
     Values n[PACKS] = {}, g[PACKS] = {}, total[PACKS];
+    Pack<bool, VECTOR> passed[PACKS];
     EACH(pack, PACKS)
       if (active && in_row(pack)) {
-        n[pack] = load<Value, VECTOR>(args.h + start + column_of(pack));
+        n[pack] = h.read(column_of(pack));
         g[pack] = load<Value, VECTOR>(args.grad + start + column_of(pack));
         total[pack] = load<Value, VECTOR>(args.grad_h + start + column_of(pack));
+        passed[pack] = load<bool, VECTOR>(args.passed + start + column_of(pack));
       }
     const Value inverse_deviation = normalise(n, args.eps);
 
@@ -60,12 +67,18 @@ KERNEL(THREADS, BLOCKS_PER_MULTIPROCESSOR) {
     const Value mean = RMS ? 0 : row_sum(sum) * (Value(1) / WIDTH);
     projection = row_sum(projection) * (Value(1) / WIDTH);
 
+    const auto grad_residual = args.grad_residual.row(row, active);
     EACH(pack, PACKS)
       if (active && in_row(pack)) {
         EACH(i, VECTOR)
           total[pack][i] += inverse_deviation * (g[pack][i] - mean - n[pack][i] * projection);
-        store(args.grad_residual + start + column_of(pack), total[pack]);
+        Values scaled = total[pack];
+        if (SCALES)
+          EACH(i, VECTOR) scaled[i] *= Value(args.alpha);
+        grad_residual.write(column_of(pack), scaled);
         dropout.apply(total[pack], start + column_of(pack));
+        if (present<Passed>)
+          EACH(i, VECTOR) total[pack][i] = passed[pack][i] ? total[pack][i] : 0;
         store(args.grad_x + start + column_of(pack), total[pack]);
         EACH(i, VECTOR) bias_sums[pack][i] += total[pack][i];
       }
