@@ -1,5 +1,6 @@
 """One contender on one workload. It lives in a process of its own, with one framework."""
 
+import copy
 import itertools
 import math
 import sys
@@ -8,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks.models import MODELS, Tensor, fw, nn
-from benchmarks.workloads import Contender, ImageWorkload, Sizes
+from benchmarks.models import MODELS, Tensor, WithLogits, fw, nn
+from benchmarks.workloads import ACCUMULATION, Contender, ImageWorkload, Sizes
 
 Step = Callable[[Tensor, Tensor], Tensor]
 
@@ -51,13 +52,17 @@ def build_batches(sizes: Sizes, device: str) -> list[tuple[Tensor, Tensor]]:
     return [(fw.tensor(x, device=device), fw.tensor(y, device=device)) for x, y in tokens]
 
 
-def build_step(model: nn.Module, device: str, *, capturable: bool) -> Step:
-    parameters = list(model.parameters())
+def build_optimizer(parameters: list[Tensor], *, capturable: bool) -> fw.optim.Optimizer:
     groups = [
         {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": 0.1},
         {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
     ]
-    optimizer = fw.optim.AdamW(groups, 1e-3, (0.9, 0.99), fused=True, capturable=capturable)
+    return fw.optim.AdamW(groups, 1e-3, (0.9, 0.99), fused=True, capturable=capturable)
+
+
+def build_step(model: nn.Module, device: str, *, capturable: bool) -> Step:
+    parameters = list(model.parameters())
+    optimizer = build_optimizer(parameters, capturable=capturable)
 
     def step(inputs: Tensor, targets: Tensor) -> Tensor:
         optimizer.zero_grad(set_to_none=True)
@@ -71,6 +76,24 @@ def build_step(model: nn.Module, device: str, *, capturable: bool) -> Step:
     return step
 
 
+def build_accumulating_step(model: nn.Module, device: str) -> Step:
+    """One batch of an eager loop around the compiled model. Every few calls make an update."""
+    parameters, compiled = list(model.parameters()), fw.compile(WithLogits(model))
+    optimizer, calls = build_optimizer(parameters, capturable=False), itertools.count(1)
+
+    def step(inputs: Tensor, targets: Tensor) -> Tensor:
+        with fw.autocast(device, dtype=fw.bfloat16, enabled=device == "cuda"):
+            _logits, loss = compiled(inputs, targets)
+        (loss / ACCUMULATION).backward()
+        if next(calls) % ACCUMULATION == 0:
+            nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=True)
+        return loss.detach()
+
+    return step
+
+
 class Runner:
     """Its public methods are the requests that `benchmarks.run` makes."""
 
@@ -78,21 +101,35 @@ class Runner:
         self.contender, self.sizes, self.device = contender, sizes, device
         self.on_gpu = device == "cuda"
         self.model = build_model(sizes)  # on the CPU, so all workers can do it at once
+        self.calls_per_update = ACCUMULATION if contender.compiles == "model" else 1
+        if contender.framework == "torch":
+            fw.backends.cudnn.benchmark = True
+
+    def free_bytes(self) -> int | None:
+        """PyTorch only."""
+        return fw.cuda.mem_get_info()[0] if self.on_gpu else None
+
+    def choose_convolutions(self) -> None:
+        """Have cuDNN time its algorithms now, on a quiet card. PyTorch keeps the choices."""
+        step = build_step(copy.deepcopy(self.model).to(self.device), self.device, capturable=False)
+        step(*build_batches(self.sizes, self.device)[0]).item()
+        self._release_memory()
 
     def warm_up(self) -> dict[str, object]:
         started = time.perf_counter()
         batches = build_batches(self.sizes, self.device)
         self.first_batch, self.batches = batches[0], itertools.cycle(batches)
         model = self.model.to(self.device)
-        is_torch, compiled = self.contender.framework == "torch", self.contender.compiled
-        by_hand = is_torch and compiled and self.on_gpu
-        if is_torch:
-            fw.backends.cudnn.benchmark = True
-        if is_torch and compiled:
-            model = fw.compile(model)
-        self.step = build_step(model, self.device, capturable=by_hand)
-        if compiled and not is_torch:
-            self.step = fw.compile(self.step)
+        is_torch, compiles = self.contender.framework == "torch", self.contender.compiles
+        by_hand = is_torch and compiles == "step" and self.on_gpu
+        if compiles == "model":
+            self.step = build_accumulating_step(model, self.device)
+        elif compiles is None:
+            self.step = build_step(model, self.device, capturable=False)
+        elif is_torch:
+            self.step = build_step(fw.compile(model), self.device, capturable=by_hand)
+        else:
+            self.step = fw.compile(build_step(model, self.device, capturable=False))
 
         if by_hand:
             self._capture(model)
@@ -112,15 +149,30 @@ class Runner:
         }
 
     def time_round(self, seconds: float) -> float:
-        """Milliseconds per step, over about `seconds`."""
+        """Milliseconds per batch, over about `seconds`."""
         self._run(1)  # takes back the memory that was released
         steps = math.ceil(seconds / self._seconds_per_step(2))
-        milliseconds = 1000 * self._seconds_per_step(steps)
+        milliseconds = 1000 * self._seconds_per_step(steps) / self.calls_per_update
         self._release_memory()
         return milliseconds
 
     def peak_bytes(self) -> int | None:
         return fw.cuda.max_memory_allocated() if self.on_gpu else None
+
+    def product_rate(self) -> float:
+        """FLOP/s in the best of a few short bursts of large products: bfloat16 on a GPU."""
+        size, dtype = (8192, fw.bfloat16) if self.on_gpu else (512, fw.float32)
+        a, b = (fw.randn(size, size, dtype=dtype, device=self.device) for _ in range(2))
+
+        def seconds_per_product(count: int) -> float:
+            started = time.perf_counter()
+            for _ in range(count):
+                a @ b.t()
+            if self.on_gpu:
+                fw.cuda.synchronize()
+            return (time.perf_counter() - started) / count
+
+        return 2 * size**3 / min(seconds_per_product(8) for _ in range(4))
 
     def _capture(self, model: nn.Module) -> None:
         """Warm up on a side stream, then record the whole step in one PyTorch CUDA graph."""
@@ -153,7 +205,7 @@ class Runner:
         self.captured_step, self.step = step, replay
 
     def _run(self, steps: int) -> Tensor:
-        for _ in range(steps):
+        for _ in range(steps * self.calls_per_update):
             loss = self.step(*next(self.batches))
         if self.on_gpu:
             fw.cuda.synchronize()

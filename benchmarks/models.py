@@ -19,6 +19,29 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return fw.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).type_as(x)
 
 
+def loss_of(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.view(-1, logits.size(-1)), targets.view(-1))
+
+
+class Classifier(nn.Module):
+    """A subclass defines `logits(inputs)`."""
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return loss_of(self.logits(inputs), targets)
+
+
+class WithLogits(nn.Module):
+    """The same model, returning its logits and then its loss."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.model.logits(inputs)
+        return logits, loss_of(logits, targets)
+
+
 class Attention(nn.Module):
     def __init__(self, sizes: Workload) -> None:
         super().__init__()
@@ -56,7 +79,7 @@ class GPTBlock(nn.Module):
         return x + self.dropout(self.down(self.gelu(self.up(self.mlp_norm(x)))))
 
 
-class GPT(nn.Module):
+class GPT(Classifier):
     def __init__(self, sizes: Workload) -> None:
         super().__init__()
         self.tokens = nn.Embedding(sizes.vocabulary, sizes.width)
@@ -67,13 +90,12 @@ class GPT(nn.Module):
         self.head = nn.Linear(sizes.width, sizes.vocabulary, bias=False)
         self.head.weight = self.tokens.weight
 
-    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+    def logits(self, inputs: Tensor) -> Tensor:
         places = fw.arange(inputs.size(1), device=inputs.device)
         x = self.dropout(self.tokens(inputs) + self.positions(places))
         for block in self.blocks:
             x = block(x)
-        logits = self.head(self.norm(x))
-        return F.cross_entropy(logits.view(-1, logits.size(-1)), targets.view(-1))
+        return self.head(self.norm(x))
 
 
 class LlamaBlock(nn.Module):
@@ -93,7 +115,7 @@ class LlamaBlock(nn.Module):
         return x + self.down(F.silu(self.gate(h)) * self.up(h))
 
 
-class Llama(nn.Module):
+class Llama(Classifier):
     def __init__(self, sizes: Workload) -> None:
         super().__init__()
         self.tokens = nn.Embedding(sizes.vocabulary, sizes.width)
@@ -106,12 +128,11 @@ class Llama(nn.Module):
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", angles.sin(), persistent=False)
 
-    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+    def logits(self, inputs: Tensor) -> Tensor:
         x = self.tokens(inputs)
         for block in self.blocks:
             x = block(x, (self.cos, self.sin))
-        logits = self.head(self.norm(x))
-        return F.cross_entropy(logits.view(-1, logits.size(-1)), targets.view(-1))
+        return self.head(self.norm(x))
 
 
 class BasicBlock(nn.Module):
@@ -135,7 +156,7 @@ class BasicBlock(nn.Module):
         return self.relu(out)
 
 
-class ResNet(nn.Module):
+class ResNet(Classifier):
     """For small images: the first convolution is 3x3, and no pooling follows it."""
 
     def __init__(self, sizes: ImageWorkload) -> None:
@@ -153,9 +174,9 @@ class ResNet(nn.Module):
         self.head = nn.Linear(inputs, sizes.classes)
         self.to(memory_format=fw.channels_last)
 
-    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+    def logits(self, inputs: Tensor) -> Tensor:
         x = self.blocks(self.relu(self.bn1(self.conv1(inputs))))
-        return F.cross_entropy(self.head(fw.flatten(self.pool(x), 1)), targets)
+        return self.head(fw.flatten(self.pool(x), 1))
 
 
 MODELS = {"gpt": GPT, "llama": Llama, "resnet": ResNet}

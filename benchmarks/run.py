@@ -4,94 +4,69 @@ Each contender has a process of its own for each workload. They warm up first, a
 in turn, round after round, so that a change in the machine's speed reaches all of them.
 """
 
-import argparse
-import contextlib
-import multiprocessing
+import json
+import math
 import os
 import platform
-import statistics
 import sys
-import traceback
-from collections.abc import Mapping, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import CONTENDERS, WORKLOADS, Sizes
+from benchmarks.common import default_device, parser_for, positive
+from benchmarks.costs import memory_estimate, product_flops
+from benchmarks.results import Results, report
+from benchmarks.workers import Worker, closing
+from benchmarks.workloads import CONTENDERS, PAIRS, WORKLOADS, Sizes, miniature
+
+USABLE_MEMORY = 0.9  # of what the card has free
 
 
-def serve(pipe: Connection, contender: str, sizes: Sizes, device: str) -> None:
-    """In a worker: answer each request with (result, None), or (None, a traceback)."""
-    os.environ["BENCHMARK_FRAMEWORK"] = CONTENDERS[contender].framework
-    try:
-        from benchmarks.contender import Runner
+class Entry(Worker):
+    """A contender on a workload."""
 
-        runner = Runner(CONTENDERS[contender], sizes, device)
-        for method, *arguments in iter(pipe.recv, None):
-            pipe.send((getattr(runner, method)(*arguments), None))
-    except Exception:
-        pipe.send((None, traceback.format_exc()))
-
-
-class Entry:
-    """A worker and its results. One that fails says why and drops out, and the rest go on."""
-
-    def __init__(self, workload: str, contender: str, sizes: Sizes, device: str) -> None:
-        self.workload, self.contender = workload, contender
-        self.convolves = sizes.family == "resnet"
-        self.failed = False
-        self.warm_up: dict[str, Any] = {}
-        self.times: list[float] = []
-        self.peak_bytes: int | None = None
-        context = multiprocessing.get_context("spawn")
-        self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=serve, args=(far_end, contender, sizes, device))
-        self._process.start()
-        far_end.close()
-
-    def request(self, *request: object) -> None:
-        """Call a method of the worker's Runner. An empty request ends the worker."""
-        with contextlib.suppress(OSError):  # if the worker has ended, `answer` says why
-            self._pipe.send(request or None)
-
-    def answer(self, timeout: float) -> Any:
-        if self.failed:
-            return None
-        result, error = None, f"no answer within {timeout:g} s"
-        try:
-            if self._pipe.poll(timeout):
-                result, error = self._pipe.recv()
-        except (EOFError, OSError):
-            self._process.join(timeout)
-            error = f"its process ended with status {self._process.exitcode}"
-        if error is not None:
-            print(f"{self.contender} failed on {self.workload}: {error}", file=sys.stderr)
-            self.failed = True
-            self.close(patience=0)
-        return result
-
-    def close(self, patience: float) -> None:
-        self._process.join(patience)
-        self._process.kill()
-        self._process.join()
+    def __init__(
+        self, workload: str, contender: str, sizes: Sizes, device: str, timeout: float
+    ) -> None:
+        self.contender, self.sizes = CONTENDERS[contender], sizes
+        self.record: dict[str, Any] = {"workload": workload, "contender": contender, "ms": []}
+        super().__init__(
+            f"{contender} on {workload}",
+            "benchmarks.contender:Runner",
+            (self.contender, sizes, device),
+            {"BENCHMARK_FRAMEWORK": self.contender.framework},
+            timeout,
+        )
 
 
-def warm_up(entries: Sequence[Entry], timeout: float) -> None:
+def groups_that_fit(entries: Sequence[Entry], memory: float) -> Iterator[list[Entry]]:
+    """Those that compile take the longest, and so share the first groups."""
+    group, taken = [], 0
+    for entry in sorted(entries, key=lambda entry: not entry.contender.compiles):
+        needs = memory_estimate(entry.sizes, bool(entry.contender.compiles))
+        if group and taken + needs > memory:
+            yield group
+            group, taken = [], 0
+        group.append(entry)
+        taken += needs
+    yield group
+
+
+def warm_up(entries: Sequence[Entry]) -> None:
     """PyTorch's workers compile side by side. One that times a library's algorithms goes alone."""
-    together = [
-        entry
-        for entry in entries
-        if CONTENDERS[entry.contender].framework == "torch" and not entry.convolves
-    ]
-    alone = [[entry] for entry in entries if entry not in together]
-    for group in together, *alone:
+    theirs = [entry for entry in entries if entry.contender.framework == "torch"]
+    memory = USABLE_MEMORY * ((theirs and theirs[0].ask("free_bytes")) or math.inf)
+    for entry in theirs:
+        if entry.sizes.family == "resnet":
+            entry.ask("choose_convolutions")
+    ours = [[entry] for entry in entries if entry not in theirs]
+    for group in *groups_that_fit(theirs, memory), *ours:
         for entry in group:
             entry.request("warm_up")
         for entry in group:
-            entry.warm_up = entry.answer(timeout)
-            if not entry.failed:
-                seconds = entry.warm_up["seconds"]
-                note = f"{entry.contender} warmed up on {entry.workload} in {seconds:.1f} s"
-                print(note, file=sys.stderr)
+            if facts := entry.answer():
+                entry.record |= facts
+                print(f"{entry.label} warmed up in {facts['seconds']:.1f} s", file=sys.stderr)
 
 
 def measure(
@@ -102,83 +77,65 @@ def measure(
     rounds: int,
     seconds: float,
     timeout: float,
-) -> list[Entry]:
+) -> Results:
     entries = [
-        Entry(workload, contender, sizes, device)
+        Entry(workload, contender, sizes, device, timeout)
         for workload, sizes in workloads.items()
         for contender in contenders
     ]
-    try:
-        warm_up(entries, timeout)
+    with closing(entries):
+        warm_up(entries)
         for _ in range(rounds):
             for entry in entries:
-                entry.request("time_round", seconds)
-                entry.times.append(entry.answer(timeout))
+                entry.record["ms"].append(entry.ask("time_round", seconds))
         for entry in entries:
-            entry.request("peak_bytes")
-            entry.peak_bytes = entry.answer(timeout)
-    finally:
-        for entry in entries:
-            entry.request()
-        for entry in entries:
-            entry.close(patience=5)
-    return entries
-
-
-def report(entries: Sequence[Entry]) -> str:
-    finished = [entry for entry in entries if not entry.failed]
-    cards = {entry.warm_up["card"] or f"{os.cpu_count()} CPU cores" for entry in finished}
-    versions = {entry.warm_up["version"] for entry in finished}
-    rivals = {e.workload: statistics.median(e.times) for e in finished if e.contender == "rival"}
-    row = "{:<9} {:<13} {:>9} {:>19} {:>7} {:>9} {:>8}".format
-    lines = [
-        ", ".join([*sorted(cards), *sorted(versions), f"Python {platform.python_version()}"]),
-        row("workload", "contender", "ms", "range", "speed", "peak MiB", "loss"),
-    ]
-    for entry in entries:
-        cells = ["failed", "", "", "", ""]
-        if not entry.failed:
-            median, rival = statistics.median(entry.times), rivals.get(entry.workload)
-            cells = [
-                f"{median:.3f}",
-                f"{min(entry.times):.3f}-{max(entry.times):.3f}",
-                "-" if rival is None else f"{rival / median:.2f}x",
-                "-" if entry.peak_bytes is None else f"{entry.peak_bytes / 2**20:.0f}",
-                f"{entry.warm_up['loss']:.4f}",
-            ]
-        lines.append(row(entry.workload, entry.contender, *cells).rstrip())
-    lines.append("ms: the median round. speed: the rival's ms over this one's.")
-    lines.append("loss: at the end of the warm-up, from equal weights and batches.")
-    return "\n".join(lines)
+            entry.record |= {"peak_bytes": entry.ask("peak_bytes"), "failed": entry.failed}
+        one_of_each = {entry.contender.framework: entry for entry in entries if not entry.failed}
+        rates = [entry.ask("product_rate") for entry in one_of_each.values()]
+    finished = [entry.record for entry in entries if not entry.record["failed"]]
+    return {
+        "machine": [
+            *sorted({record["card"] or f"{os.cpu_count()} CPU cores" for record in finished}),
+            *sorted({record["version"] for record in finished}),
+            f"Python {platform.python_version()}",
+        ],
+        "flops_per_second": max(filter(None, rates), default=None),
+        "flops": {name: product_flops(sizes) for name, sizes in workloads.items()},
+        "records": [entry.record for entry in entries],
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.run", description=__doc__)
+    parser = parser_for("run", __doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, help="default: tiny, and on a GPU char")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    add("--device", choices=["cpu", "cuda"], help="default: the GPU if minifw can use it")
-    add("--rounds", type=int, default=5)
-    add("--seconds", type=float, default=0.4, help="the length of one contender's round")
-    add("--timeout", type=float, default=300, help="seconds to wait for a worker's answer")
+    add(
+        "--contenders",
+        nargs="+",
+        choices=[*PAIRS, *CONTENDERS],
+        default=["step", "eager"],
+        help="singly, or in pairs by what is compiled: the step, the model, or nothing (eager)",
+    )
+    add("--seconds", type=positive(float), default=0.3, help="the length of one contender's round")
+    add("--timeout", type=positive(float), default=300, help="seconds to wait for a worker")
+    add("--json", type=Path, metavar="FILE", help="also keep the results, for benchmarks.plot")
     args = parser.parse_args(argv)
-    if args.rounds < 1 or args.seconds <= 0:
-        parser.error("--rounds and --seconds must be positive")
-    if args.device is None:
-        import minifw  # not at the top, which PyTorch's workers run too
-
-        args.device = "cuda" if minifw.cuda.is_available() else "cpu"
-    names = args.workloads or (["tiny", "char"] if args.device == "cuda" else ["tiny"])
-    entries = measure(
-        {name: WORKLOADS[name] for name in names},
-        args.contenders,
-        args.device,
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {args.json.parent}")
+    device = args.device or default_device()
+    names = args.workloads or (["tiny", "char"] if device == "cuda" else ["tiny"])
+    results = measure(
+        {name: miniature(WORKLOADS[name]) if args.miniature else WORKLOADS[name] for name in names},
+        list(dict.fromkeys(name for each in args.contenders for name in PAIRS.get(each, [each]))),
+        device,
         rounds=args.rounds,
         seconds=args.seconds,
         timeout=args.timeout,
     )
-    print(report(entries))
-    return int(any(entry.failed for entry in entries))
+    print(report(results))
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1) + "\n", "utf-8")
+    return int(any(record["failed"] for record in results["records"]))
 
 
 if __name__ == "__main__":

@@ -41,6 +41,8 @@ WORKLOADS: dict[str, Sizes] = {
     "gpt2": Workload(
         "gpt", layers=12, heads=12, width=768, vocabulary=50304, batch=16, length=1024, bias=True
     ),
+    # Sizes that nothing was tuned for.
+    "odd": Workload("gpt", layers=5, heads=5, width=320, vocabulary=5001, batch=37, length=200),
     "resnet": ImageWorkload(
         "resnet", widths=(64, 128, 256, 512), blocks=2, side=32, classes=10, batch=512
     ),
@@ -58,13 +60,22 @@ def miniature(sizes: Sizes) -> Sizes:
 
 class Contender(NamedTuple):
     framework: Literal["minifw", "torch"]
-    compiled: bool
+    compiles: Literal["step", "model"] | None
 
 
 CONTENDERS = {
-    "minifw": Contender("minifw", compiled=True),
-    "minifw-eager": Contender("minifw", compiled=False),
-    "torch-eager": Contender("torch", compiled=False),
+    "minifw": Contender("minifw", "step"),
     # torch.compile(model) and fused AdamW, with the whole step captured in one CUDA graph.
-    "rival": Contender("torch", compiled=True),
+    "rival": Contender("torch", "step"),
+    # A compiled model that returns its logits too, in an eager loop that accumulates gradients.
+    "minifw-model": Contender("minifw", "model"),
+    "torch-model": Contender("torch", "model"),
+    "minifw-eager": Contender("minifw", None),
+    "torch-eager": Contender("torch", None),
 }
+PAIRS = {
+    "step": ("minifw", "rival"),
+    "model": ("minifw-model", "torch-model"),
+    "eager": ("minifw-eager", "torch-eager"),
+}
+ACCUMULATION = 4  # batches to an update, where only the model is compiled
