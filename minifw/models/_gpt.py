@@ -7,6 +7,8 @@ import math
 from minifw import nn
 from minifw._tensor import Tensor
 from minifw.core.device import DeviceLike
+from minifw.core.dtypes import dtype
+from minifw.models._cache import KeyValueCache, LayerCache
 from minifw.nn import functional as F
 from minifw.ops.creation import arange
 
@@ -18,14 +20,17 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width, bias=False, device=device)
         self.out = nn.Linear(width, width, bias=False, device=device)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
         B, T, C = x.shape
         q, k, v = (
             part.view(B, T, self.heads, C // self.heads).transpose(1, 2)
             for part in self.qkv(x).split(C, dim=2)
         )
-        dropout = self.dropout if self.training else 0.0
-        y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        if cache is None:
+            dropout = self.dropout if self.training else 0.0
+            y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        else:
+            y = cache.attend(q, k, v)
         projected: Tensor = self.out(y.transpose(1, 2).contiguous().view(B, T, C))
         return projected
 
@@ -41,8 +46,12 @@ class Block(nn.Module):
         self.down = nn.Linear(4 * width, width, bias=False, device=device)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
+    def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
+        normed = self.attention_norm(x)
+        # A layer that a user has put in attention's place may take no cache.
+        x = x + self.dropout(
+            self.attention(normed) if cache is None else self.attention(normed, cache)
+        )
         out: Tensor = x + self.dropout(self.down(self.gelu(self.up(self.mlp_norm(x)))))
         return out
 
@@ -67,7 +76,7 @@ class GPT(nn.Module):
         super().__init__()
         if heads < 1 or width % heads:
             raise ValueError(f"GPT: a width of {width} cannot be split among {heads} heads.")
-        self.context = context
+        self.context, self._heads = context, heads
         self.tokens = nn.Embedding(vocab_size, width, device=device)
         self.positions = nn.Embedding(context, width, device=device)
         self.dropout = nn.Dropout(dropout)
@@ -92,5 +101,19 @@ class GPT(nn.Module):
         x = self.dropout(self.tokens(ids) + self.positions(arange(ids.size(1), device=ids.device)))
         for block in self.blocks:
             x = block(x)
+        logits: Tensor = self.head(self.norm(x))
+        return logits
+
+    def _new_cache(self, batch: int, element: dtype) -> KeyValueCache:
+        table = self.tokens.weight
+        shape = batch, self._heads, self.context, table.size(1) // self._heads
+        return KeyValueCache(len(self.blocks), shape, element, table.device)
+
+    def _decode(self, ids: Tensor, cache: KeyValueCache) -> Tensor:
+        """In eval mode, the logits after ids of shape (B, 1), which join those in the cache."""
+        x = self.tokens(ids) + self.positions(cache.position)
+        for block, layer_cache in zip(self.blocks, cache.layers, strict=True):
+            x = block(x, layer_cache)
+        cache.position.add_(1)
         logits: Tensor = self.head(self.norm(x))
         return logits

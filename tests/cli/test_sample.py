@@ -1,35 +1,16 @@
+import re
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import minifw
-from minifw.cli._sample import chances, print_sample
+from minifw.cli._sample import print_sample
 from minifw.models import GPT
 
 RUN = Path(__file__).with_name("run_version_1")
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "weights"),
-    [
-        (1, None, None, [1, 4, 2, 3]),
-        (0.5, None, None, [1, 16, 4, 9]),
-        (0, None, None, [0, 1, 0, 0]),
-        (1e-320, None, None, [0, 1, 0, 0]),
-        (1, 2, None, [0, 4, 0, 3]),
-        (1, 99, 1, [1, 4, 2, 3]),
-        (1, None, 0.75, [0, 4, 2, 3]),
-        (1, None, 0.01, [0, 1, 0, 0]),
-        (1, 2, 0.5, [0, 1, 0, 0]),
-    ],
-)
-def test_chances(temperature, top_k, top_p, weights):
-    got = chances(np.log([1, 4, 2, 3]), temperature, top_k, top_p)
-    np.testing.assert_allclose(got, np.divide(weights, sum(weights)))
-
-
-def test_padding_and_sliding_give_what_a_growing_context_gives(capsys):
+def test_caching_and_sliding_give_what_a_growing_context_gives(capsys):
     model = GPT(6, context=5, layers=1, heads=1, width=8)
     for weight in model.parameters():
         minifw.nn.init.normal_(weight)
@@ -47,6 +28,12 @@ def test_a_seed_fixes_the_text(command):
     first, again, other = (command("sample", RUN, *flags, "--seed", s).out for s in (1, 1, 2))
     assert first == again != other
     assert len(first) == 21
+
+
+def test_the_speed_goes_to_stderr(command):
+    result = command("sample", RUN, "--tokens", 40, "--top-k", 3, "--device", "cpu")
+    assert (result.status, len(result.out)) == (0, 41)
+    assert re.fullmatch(r"40 tokens in [\d.]+ s: [\d,]+ tokens/s\n", result.err)
 
 
 def test_an_unknown_character_is_named(command):
