@@ -3,13 +3,15 @@
 import builtins
 from math import inf, nan, pi
 
-from minifw import amp, autograd, cuda, nn, optim
+from minifw import amp, autograd, backends, compiler, cuda, fft, nn, optim
 from minifw._compile import compile
 from minifw._tensor import Tensor
 from minifw.core.device import device
 from minifw.core.dtypes import (
     bfloat16,
     bool,
+    complex64,
+    complex128,
     dtype,
     float16,
     float32,
@@ -67,15 +69,12 @@ from minifw.ops.comparison import (
     isinf,
     isnan,
     le,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
     lt,
     masked_fill,
     ne,
     where,
 )
+from minifw.ops.complex import complex, is_complex, polar
 from minifw.ops.conversion import clone
 from minifw.ops.creation import (
     arange,
@@ -96,6 +95,7 @@ from minifw.ops.creation import (
 from minifw.ops.einsum import einsum
 from minifw.ops.gathering import gather, index_select, scatter, scatter_add
 from minifw.ops.joining import cat, flip, repeat_interleave, roll, stack, tril, triu
+from minifw.ops.logical import logical_and, logical_not, logical_or, logical_xor
 from minifw.ops.matmul import bmm, dot, matmul, mm, outer
 from minifw.ops.random import (
     get_rng_state,
@@ -129,7 +129,9 @@ from minifw.ops.softmax import log_softmax, softmax
 from minifw.ops.sorting import argsort, sort, topk
 from minifw.ops.unary import (
     abs,
+    angle,
     ceil,
+    conj,
     cos,
     erf,
     exp,
@@ -152,9 +154,11 @@ from minifw.ops.views import (
     chunk,
     diagonal,
     flatten,
+    imag,
     movedim,
     narrow,
     permute,
+    real,
     reshape,
     select,
     split,
@@ -165,12 +169,15 @@ from minifw.ops.views import (
     unbind,
     unflatten,
     unsqueeze,
+    view_as_complex,
+    view_as_real,
 )
 from minifw.serialization import load, save
 
 __version__ = "0.1.0"
 
 half, float, double, int, long = float16, float32, float64, int32, int64
+cfloat, cdouble = complex64, complex128
 
 
 def is_tensor(obj: object) -> builtins.bool:
@@ -190,6 +197,7 @@ __all__ = [
     "amax",
     "amin",
     "amp",
+    "angle",
     "any",
     "arange",
     "argmax",
@@ -199,6 +207,7 @@ __all__ = [
     "as_tensor",
     "autocast",
     "autograd",
+    "backends",
     "bernoulli",
     "bfloat16",
     "bitwise_and",
@@ -208,7 +217,9 @@ __all__ = [
     "bmm",
     "bool",
     "cat",
+    "cdouble",
     "ceil",
+    "cfloat",
     "channels_last",
     "chunk",
     "clamp",
@@ -216,6 +227,11 @@ __all__ = [
     "clamp_min",
     "clone",
     "compile",
+    "compiler",
+    "complex",
+    "complex64",
+    "complex128",
+    "conj",
     "contiguous_format",
     "cos",
     "cuda",
@@ -236,6 +252,7 @@ __all__ = [
     "exp",
     "expm1",
     "eye",
+    "fft",
     "flatten",
     "flip",
     "float",
@@ -252,6 +269,7 @@ __all__ = [
     "get_rng_state",
     "gt",
     "half",
+    "imag",
     "index_select",
     "inf",
     "inference_mode",
@@ -262,6 +280,7 @@ __all__ = [
     "int32",
     "int64",
     "is_autocast_enabled",
+    "is_complex",
     "is_grad_enabled",
     "is_tensor",
     "isclose",
@@ -308,6 +327,7 @@ __all__ = [
     "outer",
     "permute",
     "pi",
+    "polar",
     "pow",
     "preserve_format",
     "promote_types",
@@ -317,6 +337,7 @@ __all__ = [
     "randn",
     "randn_like",
     "randperm",
+    "real",
     "reciprocal",
     "relu",
     "remainder",
@@ -357,6 +378,8 @@ __all__ = [
     "unflatten",
     "unsqueeze",
     "var",
+    "view_as_complex",
+    "view_as_real",
     "where",
     "zeros",
     "zeros_like",

@@ -31,6 +31,7 @@ from minifw.ops import (
     gradients,
     indexing,
     joining,
+    logical,
     random,
     reductions,
     scans,
@@ -43,7 +44,7 @@ from minifw.ops import matmul as products
 from minifw.ops import softmax as softmaxes
 from minifw.ops.elementwise import TensorLike
 
-_OPERANDS = TensorBase, int, float, np.number, np.bool_
+_OPERANDS = TensorBase, int, float, complex, np.number, np.bool_
 
 
 def _operator(
@@ -113,6 +114,22 @@ class Tensor(TensorBase):
             raise RuntimeError(f"mT: expected a matrix or a batch of them, not shape {self.shape}.")
         return self.transpose(-2, -1)
 
+    @property
+    def real(self) -> Tensor:
+        return views.real(self)
+
+    @real.setter
+    def real(self, values: TensorLike) -> None:
+        self.real.copy_(values)
+
+    @property
+    def imag(self) -> Tensor:
+        return views.imag(self)
+
+    @imag.setter
+    def imag(self, values: TensorLike) -> None:
+        self.imag.copy_(values)
+
     @overload
     def size(self, dim: None = None) -> Size: ...
     @overload
@@ -138,6 +155,9 @@ class Tensor(TensorBase):
 
     def is_floating_point(self) -> builtins.bool:
         return self._layout.dtype.is_floating_point
+
+    def is_complex(self) -> builtins.bool:
+        return self._layout.dtype.is_complex
 
     def dim(self) -> builtins.int:
         return self.ndim
@@ -172,8 +192,10 @@ class Tensor(TensorBase):
             return
         if not self.is_leaf:
             raise RuntimeError("requires_grad can only be changed on a leaf. Use .detach() first.")
-        if not self.is_floating_point():
-            raise RuntimeError(f"only floating point tensors can require grad, not {self.dtype}.")
+        if not self.dtype.is_differentiable:
+            raise RuntimeError(
+                f"only floating point and complex tensors can require grad, not {self.dtype}."
+            )
         leaf = self._own_leaf()
         leaf.accumulates = wanted
         self._edge, self._base = (leaf, 0) if wanted else None, None
@@ -214,7 +236,7 @@ class Tensor(TensorBase):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        if self.requires_grad and not values.is_floating_point():
+        if self.requires_grad and not values.dtype.is_differentiable:
             raise RuntimeError(f"a tensor that requires grad cannot hold {values.dtype} data.")
         self._storage, self._layout, self._offset = values._storage, values._layout, values._offset
         self._base = None
@@ -265,9 +287,7 @@ class Tensor(TensorBase):
 
     def _edge_through(self, base: Tensor) -> Edge | None:
         with Mode(grad_enabled=True):
-            self._set_history(
-                views.window_of(base, self._layout, self._offset - base._offset)._edge
-            )
+            self._set_history(views.as_view_of(base, self)._edge)
         return self._edge
 
     backward = gradients.backward_from
@@ -307,8 +327,11 @@ class Tensor(TensorBase):
     def __float__(self) -> builtins.float:
         return builtins.float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __index__(self) -> builtins.int:
-        if self.is_floating_point() or self.numel() != 1:
+        if self.dtype.is_differentiable or self.numel() != 1:
             raise TypeError("only integer tensors of a single element can be used as an index")
         return builtins.int(self.item())
 
@@ -367,6 +390,8 @@ class Tensor(TensorBase):
     bfloat16 = _cast(dtypes.bfloat16)
     float = _cast(dtypes.float32)
     double = _cast(dtypes.float64)
+    cfloat = _cast(dtypes.complex64)
+    cdouble = _cast(dtypes.complex128)
 
     # Operators
 
@@ -459,7 +484,9 @@ class Tensor(TensorBase):
     sub = arithmetic.sub
 
     abs = unary.abs
+    angle = unary.angle
     ceil = unary.ceil
+    conj = unary.conj
     cos = unary.cos
     erf = unary.erf
     exp = unary.exp
@@ -496,13 +523,18 @@ class Tensor(TensorBase):
     isinf = comparison.isinf
     isnan = comparison.isnan
     le = comparison.le
-    logical_and = comparison.logical_and
-    logical_not = comparison.logical_not
-    logical_or = comparison.logical_or
-    logical_xor = comparison.logical_xor
     lt = comparison.lt
     masked_fill = comparison.masked_fill
     ne = comparison.ne
+
+    logical_and = logical.logical_and
+    logical_and_ = logical.logical_and_
+    logical_not = logical.logical_not
+    logical_not_ = logical.logical_not_
+    logical_or = logical.logical_or
+    logical_or_ = logical.logical_or_
+    logical_xor = logical.logical_xor
+    logical_xor_ = logical.logical_xor_
 
     all = reductions.all
     amax = reductions.amax

@@ -11,6 +11,7 @@ torch.set_num_threads(1)
 # Allowed error, in units of the type's epsilon. Half types round once or twice from float32
 # arithmetic. The wide types round at every step.
 ROUNDINGS = {"float16": 4, "bfloat16": 4, "float32": 32, "float64": 64}
+ROUNDINGS |= {"complex64": ROUNDINGS["float32"], "complex128": ROUNDINGS["float64"]}
 
 
 def dtype_name(tensor):
@@ -46,7 +47,7 @@ def values(tensor):
         return np.array(tensor.numpy(force=True))
     if tensor.dtype is torch.bfloat16:
         return values(tensor.float()).astype(ml_dtypes.bfloat16)
-    return np.array(tensor.detach().numpy())
+    return np.array(tensor.detach().resolve_conj().resolve_neg().numpy())
 
 
 def normal(*shape, dtype="float32", seed=0):
@@ -59,12 +60,13 @@ def assert_close(actual, expected, *, precision=None, exact=False):
     found, wanted = ((tuple(x.shape), dtype_name(x)) for x in (actual, expected))
     assert found == wanted, f"got {found}, but expected {wanted}"
     allowed = 0 if exact else tolerance(found[1])
+    wide = np.complex128 if "complex" in found[1] else np.float64
     if not allowed:
-        wide = np.float64 if found[1] in ROUNDINGS else found[1]
+        wide = wide if found[1] in ROUNDINGS else found[1]
         np.testing.assert_array_equal(values(actual).astype(wide), values(expected).astype(wide))
         return
     allowed = max(allowed, tolerance(precision))
-    arrays = (values(x).astype(np.float64) for x in (actual, expected))
+    arrays = (values(x).astype(wide) for x in (actual, expected))
     np.testing.assert_allclose(*arrays, rtol=allowed, atol=allowed)
 
 

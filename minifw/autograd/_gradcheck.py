@@ -16,6 +16,7 @@ from minifw.core.modes import enable_grad
 from minifw.ops.creation import tensor
 from minifw.ops.gradients import as_list, grad
 from minifw.ops.random import rand
+from minifw.ops.views import view_as_real
 
 
 class GradcheckError(RuntimeError):
@@ -23,11 +24,17 @@ class GradcheckError(RuntimeError):
 
 
 def _values(x: Tensor) -> Array:
-    return x.numpy(force=True).astype(np.float64).reshape(-1)
+    """Flat and real: a complex number is two values, and so is its gradient."""
+    return _as_real(x.detach()).numpy(force=True).astype(np.float64).reshape(-1)
+
+
+def _as_real(x: Tensor) -> Tensor:
+    return view_as_real(x) if x.is_complex() else x
 
 
 def _float_outputs(func: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor]:
-    return [x for x in as_list(func(*inputs)) if isinstance(x, Tensor) and x.is_floating_point()]
+    outputs = as_list(func(*inputs))
+    return [x for x in outputs if isinstance(x, Tensor) and x.dtype.is_differentiable]
 
 
 def _numerical(func: Callable[..., Any], inputs: Sequence[Any], x: Tensor, step: Array) -> Array:
@@ -55,7 +62,7 @@ def _analytical(outputs: Sequence[Tensor], targets: Sequence[Tensor], seed: Arra
     seeds = [tensor(piece.reshape(y.shape), dtype=y.dtype, device=y.device) for y, piece in pairs]
     found = grad([y for y, _ in pairs], targets, seeds, retain_graph=True, allow_unused=True)
     return [
-        np.zeros(x.numel()) if gradient is None else _values(gradient)
+        np.zeros(_as_real(x).numel()) if gradient is None else _values(gradient)
         for x, gradient in zip(targets, found, strict=True)
     ]
 
@@ -78,7 +85,7 @@ def _mismatch(
     fast: bool,
 ) -> str | None:
     checked = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
-    outputs = _float_outputs(func, inputs)
+    outputs = list(map(_as_real, _float_outputs(func, inputs)))
     size = sum(y.numel() for y in outputs)
     if size == 0:
         return None
@@ -90,6 +97,7 @@ def _mismatch(
     seeds = directions(size)
     rows = [_analytical(outputs, list(checked.values()), seed) for seed in seeds]
     for column, (index, x) in enumerate(checked.items()):
+        x = _as_real(x.detach())
         jacobian = np.stack([row[column] for row in rows])
         for position, direction in enumerate(directions(x.numel()) if x.numel() else ()):
             change = _numerical(func, inputs, x, eps * direction) / eps
@@ -120,7 +128,7 @@ def gradcheck(
     raise_exception: bool = True,
     fast_mode: bool = False,
 ) -> bool:
-    """Check `func`'s gradients for every input that requires grad. Use float64 inputs.
+    """Check `func`'s gradients for every input that requires grad. Use double precision.
 
     `fast_mode` checks one random direction per input instead of every element.
     """
@@ -128,7 +136,7 @@ def gradcheck(
     checked = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
     if not checked:
         raise ValueError("gradcheck expects at least one input tensor to require grad.")
-    if any(x.dtype is not dtypes.float64 for x in checked):
+    if any(dtypes.real_of(x.dtype) is not dtypes.float64 for x in checked):
         warnings.warn("gradcheck: an input is not float64, so rounding may fail it.", stacklevel=2)
     with enable_grad():
         problem = _mismatch(func, arguments, eps, atol, rtol, fast_mode)

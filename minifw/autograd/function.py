@@ -127,7 +127,7 @@ class Function:
         tracked = {
             id(x): index
             for index, x in enumerate(outputs)
-            if isinstance(x, Tensor) and x.is_floating_point() and not _among(x, ctx._constant)
+            if isinstance(x, Tensor) and x.dtype.is_differentiable and not _among(x, ctx._constant)
         }
         record.saved = {}
         for position, x in enumerate(ctx._to_save):

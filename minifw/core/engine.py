@@ -65,7 +65,9 @@ def _fit(grad: Tensor, layout: Layout) -> Tensor:
     """Undo broadcasting and promotion, once, so that no gradient rule has to."""
     if grad._layout.shape != layout.shape:
         grad = grad.sum_to_size(layout.shape)
-    return grad if grad._layout.dtype is layout.dtype else grad.to(layout.dtype)
+    if grad._layout.dtype is layout.dtype:
+        return grad
+    return (grad if layout.dtype.is_complex else grad.real).to(layout.dtype)
 
 
 def _apply_hooks(record: Record, grads: list[Tensor | None]) -> None:

@@ -65,6 +65,7 @@ class Op:
 
     outputs: tuple[str, ...] = ("out",)
     statistics: tuple[str, ...] = ()  # outputs that only serve backward, and have no gradient
+    takes_complex = False  # whether its kernels and its gradients are right for complex inputs
 
     # On a GPU, a bad index only sets a flag. These keep its setters and readers in order.
     checks_indices = False
@@ -121,7 +122,7 @@ class Op:
 
         frozen = tuple(settings.items())
         if out is None:
-            layouts = _infer(self, described, frozen)
+            layouts = output_layouts(self, described, frozen)
             outputs: Sequence[Any] = [layout and allocate(backend, layout) for layout in layouts]
         else:
             outputs = out
@@ -205,7 +206,8 @@ class Op:
         def fill(inputs: list[Any], outputs: list[Array]) -> None:
             results = reference(*map(_widen_array, inputs), **signature.settings)
             for output, result in zip(outputs, _as_tuple(results), strict=True):
-                output[...] = result
+                if output is not None:
+                    output[...] = result
 
         return fill
 
@@ -235,7 +237,7 @@ class Op:
                 saved[name] = None if outputs[index] is None else Saved(outputs[index], own)
         statistics = [self.outputs.index(name) for name in self.statistics]
         for index, output in enumerate(outputs):
-            differentiable = output is not None and output._layout.dtype.is_floating_point
+            differentiable = output is not None and output._layout.dtype.is_differentiable
             if rules and differentiable and index not in statistics:
                 output._edge = (record, index)
         return record if rules else None
@@ -256,6 +258,8 @@ class Op:
 class View(Op):
     """An op that launches nothing: `infer` gives each output's layout and its extra offset."""
 
+    takes_complex = True
+
     def apply(
         self,
         inputs: Sequence[Any],
@@ -267,7 +271,7 @@ class View(Op):
         edge = source._current_edge()
         base = source if source._base is None else source._base
         outputs = []
-        for layout, shift in _infer(self, (source._layout,), tuple(settings.items())):
+        for layout, shift in output_layouts(self, (source._layout,), tuple(settings.items())):
             view = wrap(source._storage, layout, source._offset + shift)
             view._base, view._base_edge = base, base._edge
             outputs.append(view)
@@ -320,8 +324,19 @@ def _widen_array(value: Any) -> Any:
     return value
 
 
+def _refuse_complex(op: Op, inputs: Sequence[Any]) -> None:
+    """Only cached functions call this, so real tensors pay nothing for it."""
+    found = next((x for x in inputs if isinstance(x, Layout) and x.dtype.is_complex), None)
+    if found is not None and not op.takes_complex:
+        raise RuntimeError(
+            f"{op.name}: it does not take complex tensors, but got {found.dtype}. "
+            "Apply it to .real, .imag, .abs() or view_as_real(tensor)."
+        )
+
+
 @functools.lru_cache(CACHED_PLANS)
-def _infer(op: Op, inputs: tuple[Any, ...], settings: Settings) -> Sequence[Any]:
+def output_layouts(op: Op, inputs: tuple[Any, ...], settings: Settings = ()) -> Sequence[Any]:
+    _refuse_complex(op, inputs)
     return _as_tuple(op.infer(*inputs, **dict(settings)))
 
 
@@ -335,6 +350,7 @@ def find_plan(
     aligned: bool,
 ) -> Plan | None:
     """The device's kernel, else the NumPy reference, else None: the definition must run."""
+    _refuse_complex(op, inputs)
     if all(layout is None or layout.numel == 0 for layout in outputs):
         return Plan(lambda arguments: None, kernels=0)
     signature = Signature(inputs, outputs, dict(settings), aligned)

@@ -6,6 +6,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 if TYPE_CHECKING:
@@ -62,6 +63,20 @@ class _State(threading.local):
 
 
 state = _State()
+
+
+@dataclass(slots=True)
+class StridedSwitches:
+    """How the logical ops treat views, in every thread. Neither switch changes a value."""
+
+    use_stride_compute_kernel: bool = True  # False copies inputs to contiguous ones first
+    force_stride_compute_contig_out: bool = False  # True makes every result row-major
+
+    def values(self) -> tuple[bool, bool]:
+        return self.use_stride_compute_kernel, self.force_stride_compute_contig_out
+
+
+strided = StridedSwitches()
 
 
 class Mode:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from minifw.core.dtypes import dtype
 from minifw.core.formula import Formula
 from minifw.core.layout import Layout
+
+_COMPLEX_TYPE = re.compile(r"\bcomplex(64|128)\b")
 
 
 class Type(str):
@@ -14,7 +17,15 @@ class Type(str):
 
 
 def declaration(name: str, value: Any) -> str:
-    """A type (a dtype, a Layout, or None for Absent), a bool, an int, or C++ text."""
+    """A type (a dtype, a Layout, or None for Absent), a bool, an int, or C++ text.
+
+    Only a kernel that names a complex type pays for compiling their header.
+    """
+    line = _declaration(name, value)
+    return f'#include "complex.cuh"\n{line}' if _COMPLEX_TYPE.search(line) else line
+
+
+def _declaration(name: str, value: Any) -> str:
     if isinstance(value, Layout):
         value = value.dtype
     if value is None or isinstance(value, dtype | Type):

@@ -62,9 +62,25 @@ def _winner_gradient(grad: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
     return where(loses, 0, where(ties, grad / 2, grad))
 
 
-ADD = Elementwise("add", np.add, "x + y", promoted, "x y", x=lambda grad: grad, y=lambda grad: grad)
+ADD = Elementwise(
+    "add",
+    np.add,
+    "x + y",
+    promoted,
+    "x y",
+    takes_complex=True,
+    x=lambda grad: grad,
+    y=lambda grad: grad,
+)
 SUB = Elementwise(
-    "sub", np.subtract, "x - y", numeric, "x y", x=lambda grad: grad, y=lambda grad: -grad
+    "sub",
+    np.subtract,
+    "x - y",
+    numeric,
+    "x y",
+    takes_complex=True,
+    x=lambda grad: grad,
+    y=lambda grad: -grad,
 )
 MUL = Elementwise(
     "mul",
@@ -72,8 +88,9 @@ MUL = Elementwise(
     "x * y",
     promoted,
     "x y",
-    x=lambda grad, y: grad * y,
-    y=lambda grad, x: grad * x,
+    takes_complex=True,
+    x=lambda grad, y: grad * unary.conjugated(y),
+    y=lambda grad, x: grad * unary.conjugated(x),
 )
 DIV = Elementwise(
     "div",
@@ -81,8 +98,9 @@ DIV = Elementwise(
     "x / y",
     floating,
     "x y",
-    x=lambda grad, y: grad / y,
-    y=lambda grad, x, y: -grad * (x / y / y),
+    takes_complex=True,
+    x=lambda grad, y: grad / unary.conjugated(y),
+    y=lambda grad, x, y: -grad * unary.conjugated(x / y / y),
 )
 FLOOR_DIVIDE = Elementwise(
     "floor_divide",

@@ -1,4 +1,4 @@
-"""Comparisons, logical and bitwise ops, and choosing between values."""
+"""Comparisons, bitwise ops, and choosing between values."""
 
 from __future__ import annotations
 
@@ -25,10 +25,6 @@ if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
 
-def _truths(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
-    return [dtypes.bool] * len(inputs), dtypes.bool
-
-
 def _check_condition(condition: Any) -> None:
     if not isinstance(condition, Layout) or condition.dtype is not dtypes.bool:
         raise TypeError("the condition must be a bool tensor. Compare it, or call .bool()")
@@ -46,14 +42,10 @@ def _filled(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
     return [x.dtype, dtypes.bool, x.dtype], x.dtype
 
 
-EQ = Elementwise("eq", np.equal, "x == y", predicate, "x y")
-NE = Elementwise("ne", np.not_equal, "x != y", predicate, "x y")
+EQ = Elementwise("eq", np.equal, "x == y", predicate, "x y", takes_complex=True)
+NE = Elementwise("ne", np.not_equal, "x != y", predicate, "x y", takes_complex=True)
 LT = Elementwise("lt", np.less, "x < y", predicate, "x y")
 LE = Elementwise("le", np.less_equal, "x <= y", predicate, "x y")
-LOGICAL_AND = Elementwise("logical_and", np.logical_and, "x && y", _truths, "x y")
-LOGICAL_OR = Elementwise("logical_or", np.logical_or, "x || y", _truths, "x y")
-LOGICAL_XOR = Elementwise("logical_xor", np.logical_xor, "x != y", _truths, "x y")
-LOGICAL_NOT = Elementwise("logical_not", np.logical_not, "!x", _truths)
 BITWISE_AND = Elementwise("bitwise_and", np.bitwise_and, "x & y", integral, "x y")
 BITWISE_OR = Elementwise("bitwise_or", np.bitwise_or, "x | y", integral, "x y")
 BITWISE_XOR = Elementwise("bitwise_xor", np.bitwise_xor, "x ^ y", integral, "x y")
@@ -64,6 +56,7 @@ WHERE = Elementwise(
     "condition ? x : y",
     _chosen,
     "condition x y",
+    takes_complex=True,
     x=lambda grad, condition: where(condition, grad, 0),
     y=lambda grad, condition: where(condition, 0, grad),
 )
@@ -73,6 +66,7 @@ MASKED_FILL = Elementwise(
     "mask ? value : x",
     _filled,
     "x mask value",
+    takes_complex=True,
     x=lambda grad, mask: where(mask, 0, grad),
     value=lambda grad, mask: where(mask, grad, 0),
 )
@@ -102,22 +96,6 @@ def ge(input: Tensor, other: TensorLike) -> Tensor:
     return LE(other, input)
 
 
-def logical_and(input: Tensor, other: Tensor) -> Tensor:
-    return LOGICAL_AND(input, other)
-
-
-def logical_or(input: Tensor, other: Tensor) -> Tensor:
-    return LOGICAL_OR(input, other)
-
-
-def logical_xor(input: Tensor, other: Tensor) -> Tensor:
-    return LOGICAL_XOR(input, other)
-
-
-def logical_not(input: Tensor) -> Tensor:
-    return LOGICAL_NOT(input)
-
-
 def bitwise_and(input: Tensor, other: TensorLike) -> Tensor:
     return BITWISE_AND(input, other)
 
@@ -139,10 +117,14 @@ def isnan(input: Tensor) -> Tensor:
 
 
 def isinf(input: Tensor) -> Tensor:
+    if input.dtype.is_complex:
+        return isinf(input.real) | isinf(input.imag)
     return EQ(input, float("inf")) | EQ(input, float("-inf"))
 
 
 def isfinite(input: Tensor) -> Tensor:
+    if input.dtype.is_complex:
+        return isfinite(input.real) & isfinite(input.imag)
     return LT(input, float("inf")) & LT(float("-inf"), input)
 
 
@@ -167,7 +149,8 @@ def isclose(
     if input.dtype is not other.dtype:
         raise RuntimeError(f"isclose: {input.dtype} did not match {other.dtype}.")
     broadcast_shapes("isclose", input.shape, other.shape)
-    x, y = input.detach().double(), other.detach().double()
+    wide = dtypes.promote_types(input.dtype, dtypes.float64)
+    x, y = input.detach().to(wide), other.detach().to(wide)
     distance = (x - y).abs()
     close = (input == other) | (isfinite(distance) & (distance <= atol + rtol * y.abs()))
     return close | (isnan(x) & isnan(y)) if equal_nan else close

@@ -17,10 +17,18 @@ from minifw.core.op import Op
 from minifw.core.state import interrupt_trace, state
 from minifw.core.storage import BorrowedStorage
 from minifw.core.tensor_base import TensorBase, allocate, wrap
-from minifw.ops.elementwise import COPY, TensorLike, as_operand, check_representable
+from minifw.ops.elementwise import (
+    COPY,
+    TensorLike,
+    as_operand,
+    check_keeps_imaginary_part,
+    check_representable,
+)
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
+
+_SINGLE_PRECISION = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
 
 
 class Options(TypedDict, total=False):
@@ -109,7 +117,7 @@ def ones_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
     return filled(blank_like(input, **options), 1)
 
 
-def full_like(input: Tensor, fill_value: Number, **options: Unpack[LikeOptions]) -> Tensor:
+def full_like(input: Tensor, fill_value: complex, **options: Unpack[LikeOptions]) -> Tensor:
     return _full("full_like", blank_like(input, **options), fill_value)
 
 
@@ -126,7 +134,7 @@ def new_ones(input: Tensor, *size: Any, **options: Unpack[Options]) -> Tensor:
 
 
 def new_full(
-    input: Tensor, size: Sequence[int], fill_value: Number, **options: Unpack[Options]
+    input: Tensor, size: Sequence[int], fill_value: complex, **options: Unpack[Options]
 ) -> Tensor:
     return _full("new_full", new_empty(input, size, **options), fill_value)
 
@@ -150,7 +158,10 @@ def _counting(tensor: Tensor, start: Number, step: Number) -> Tensor:
 
 def _as_number(op: str, value: TensorLike) -> Number:
     operand = as_operand(op, value)
-    return operand.item() if isinstance(operand, TensorBase) else operand
+    number: Number | complex = operand.item() if isinstance(operand, TensorBase) else operand
+    if isinstance(number, complex):
+        raise TypeError(f"{op}: expected real numbers, but got {number}.")
+    return number
 
 
 def arange(
@@ -228,10 +239,13 @@ def _array_of(data: Any, element: dtypes.dtype | None) -> Array:
     if array.dtype.kind in "OSU":
         raise TypeError(f"tensor: expected numbers that fit in 64 bits, but got {items[0]!r}.")
     if element is None:
-        has_double = any(str(getattr(item, "dtype", "")).endswith("float64") for item in items)
-        narrows = array.dtype == np.float64 and not has_double
-        element = dtypes.float32 if narrows else dtypes.from_numpy(array.dtype)
-    elif plain and array.size and not element.is_floating_point:
+        names = [str(getattr(item, "dtype", "")) for item in items]
+        element = dtypes.from_numpy(array.dtype)
+        if not any(name.endswith(("float64", "complex128")) for name in names):
+            element = _SINGLE_PRECISION.get(element, element)
+    elif array.dtype.kind == "c":
+        check_keeps_imaginary_part("tensor", dtypes.from_numpy(array.dtype), element)
+    elif plain and array.size and not element.is_differentiable:
         for extreme in (array.min(), array.max()):
             check_representable("tensor", extreme.item(), element)
     with np.errstate(all="ignore"):

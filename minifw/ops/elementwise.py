@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from minifw.core import dtypes
+from minifw.core import dtypes, host
 from minifw.core.backend import Signature
-from minifw.core.dtypes import Array, Number, dtype
+from minifw.core.dtypes import Array, dtype
 from minifw.core.formula import Formula, Operand, Step
 from minifw.core.layout import Layout, broadcast_shapes
-from minifw.core.op import Op, Rule
+from minifw.core.op import Op, Rule, describe
 from minifw.core.tensor_base import TensorBase
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
-TensorLike: TypeAlias = "Tensor | Number"
+TensorLike: TypeAlias = "Tensor | complex"
 # From the described inputs to the type that each is converted to, and the result's type.
 TypeRule: TypeAlias = Callable[[Sequence[Any]], tuple[Sequence[dtype], dtype]]
 
@@ -37,7 +37,10 @@ def common_dtype(inputs: Sequence[Any]) -> dtype:
         [dtypes.OF_NUMBER[x] for x in inputs if isinstance(x, type)],
     )
     candidates = [functools.reduce(dtypes.promote_types, tier) for tier in tiers if tier]
-    return max(candidates, key=lambda element: element.category)
+    highest = max(candidates, key=lambda element: element.category)
+    if highest.is_complex:  # the first tier that has a precision decides it
+        return dtypes.complex_of(next(x for x in candidates if x.is_differentiable))
+    return highest
 
 
 def _converted(inputs: Sequence[Any], element: dtype) -> list[dtype]:
@@ -60,8 +63,18 @@ def numeric(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
 
 def floating(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
     element = common_dtype(inputs)
-    element = element if element.is_floating_point else dtypes.float32
+    element = element if element.is_differentiable else dtypes.float32
     return _converted(inputs, element), element
+
+
+def to_complex(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    element = common_dtype(inputs)
+    return [element] * len(inputs), dtypes.complex_of(element)
+
+
+def to_real(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    element = floating(inputs)[1]
+    return [dtypes.complex_of(element)], dtypes.real_of(element)
 
 
 def integral(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
@@ -85,22 +98,25 @@ class Elementwise(Op):
         types: TypeRule = promoted,
         inputs: str = "x",
         definition: Callable[..., Any] | None = None,
+        takes_complex: bool = False,
         **rules: Callable[..., Any],
     ) -> None:
         super().__init__()
         self.name, self.kernel = name, "map"
         self.reference, self.definition = reference, definition
-        self.expression, self.types = expression, types
+        self.expression, self.types, self.takes_complex = expression, types, takes_complex
         self.inputs = tuple(inputs.split())
         self.rules = {self.inputs.index(input): Rule(rule) for input, rule in rules.items()}
 
     def __call__(self, *inputs: Any, out: Tensor | None = None, **settings: Any) -> Tensor:
-        return super().__call__(*self.operands(inputs), out=out, **settings)
+        return super().__call__(*self.operands(inputs, out), out=out, **settings)
 
-    def operands(self, inputs: Sequence[Any]) -> list[Any]:
-        """Plain numbers, and tensors on one device: a 0-d CPU tensor follows the others."""
+    def operands(self, inputs: Sequence[Any], out: Tensor | None = None) -> list[Any]:
+        """Real numbers, and tensors on one device: a 0-d CPU tensor follows the others."""
         values = [as_operand(self.name, value) for value in inputs]
         tensors = [value for value in values if isinstance(value, TensorBase)]
+        if len(tensors) < len(values) and complex in map(type, values):
+            return self.operands(_with_complex_as_tensors(values, out))
         if len({tensor._storage.backend for tensor in tensors}) < 2:
             return values
         target = next(x.device for x in tensors if x.device.type != "cpu")
@@ -124,6 +140,8 @@ class Elementwise(Op):
         return Step(self.expression, operands, result)
 
     def can_store(self, inputs: Sequence[Any], index: int, usual: Layout, layout: Layout) -> bool:
+        if layout.dtype.is_complex is not usual.dtype.is_complex:
+            return False
         # If storing the result already rounds it, as a cast's does, that must not be skipped.
         return layout.dtype is usual.dtype or self.types(inputs)[1] is usual.dtype
 
@@ -156,6 +174,21 @@ class Elementwise(Op):
         return fill
 
 
+def _with_complex_as_tensors(values: Sequence[Any], out: Tensor | None) -> list[Any]:
+    """A kernel's argument holds one real number, so a complex one travels as a 0-d tensor."""
+    tensors = [x for x in (out, *values) if isinstance(x, TensorBase)]
+    if not tensors:
+        raise TypeError("expected a Tensor beside a complex number.")
+    element = common_dtype([complex, *map(describe, tensors)])
+    backend = max(tensors, key=lambda x: x._layout.ndim)._storage.backend
+    return [
+        host.feed(backend, functools.partial(np.array, x, element.numpy))
+        if type(x) is complex
+        else x
+        for x in values
+    ]
+
+
 def as_operand(op: str, value: Any) -> TensorLike:
     if type(value) is float or isinstance(value, TensorBase):
         return value  # type: ignore[return-value]
@@ -167,14 +200,28 @@ def as_operand(op: str, value: Any) -> TensorLike:
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value)
+    if isinstance(value, numbers.Complex):
+        return complex(value)
     raise TypeError(f"{op}: expected a Tensor or a number, but got {type(value).__name__}.")
+
+
+def check_keeps_imaginary_part(op: str, source: dtype, target: dtype) -> None:
+    """This also stops every composite op that would take a complex tensor for an integer one."""
+    if source.is_complex and not (target.is_complex or target is dtypes.bool):
+        raise RuntimeError(
+            f"{op}: {source} values would lose their imaginary part as {target}, in a cast or in "
+            "an op that takes no complex tensors. Use .real, .abs() or view_as_real(tensor)."
+        )
 
 
 def check_representable(op: str, value: TensorLike, element: dtype) -> None:
     """A number that is to be stored must neither wrap around nor turn into an infinity."""
     if isinstance(value, TensorBase) or element is dtypes.bool:
         return
-    if element.is_floating_point:
+    if element.is_complex or isinstance(value, complex):
+        check_keeps_imaginary_part(op, dtypes.complex128, element)
+        fits = True
+    elif element.is_floating_point:
         largest = float(np.nextafter(*np.array([math.inf, 0], element.numpy)))
         fits = abs(value) <= largest or not math.isfinite(value)
     else:
@@ -194,9 +241,13 @@ class Copy(Elementwise):
     """Every cast, clone and fill: `x` stored with another layout."""
 
     def __init__(self) -> None:
-        super().__init__("copy", lambda x: x, "x", _unchanged, x=lambda grad: grad)
+        super().__init__(
+            "copy", lambda x: x, "x", _unchanged, takes_complex=True, x=lambda grad: grad
+        )
 
     def infer(self, x: Any, *, layout: Layout) -> Layout:  # type: ignore[override]
+        if isinstance(x, Layout):
+            check_keeps_imaginary_part(self.name, x.dtype, layout.dtype)
         return layout
 
     def evaluate(self, signature: Signature) -> Callable[[list[Any], list[Array]], None]:
@@ -211,6 +262,8 @@ COPY = Copy()
 
 class FusionGroup(Op):
     """Several elementwise ops as one kernel. Only the compiler makes these."""
+
+    takes_complex = True
 
     def __init__(self) -> None:
         super().__init__()

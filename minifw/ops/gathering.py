@@ -30,7 +30,7 @@ def _coordinates(index: Array, dim: int, size: int, caller: str) -> tuple[Array,
 class Gather(Op):
     """out[i][j] = x[i][index[i][j]] for dim 1. `caller` is the name that a bad index blames."""
 
-    checks_indices = True
+    checks_indices = takes_complex = True
 
     def infer(self, x: Layout, index: Layout, *, dim: int, caller: str) -> Layout:
         return Layout.dense(x.dtype, index.shape)
@@ -48,7 +48,7 @@ class Gather(Op):
 class ScatterInto(Op):
     """x[i][index[i][j]] = (or +=) source[i][j] for dim 1, in place. `x` must be contiguous."""
 
-    checks_indices = True
+    checks_indices = takes_complex = True
 
     def infer(self, x: Layout, index: Layout, source: Layout, **settings: Any) -> Layout:
         return x
@@ -70,6 +70,8 @@ class ScatterInto(Op):
 class Scatter(Op):
     """`ScatterInto` a copy. `source` has the shape of `index`."""
 
+    takes_complex = True
+
     def infer(self, x: Layout, index: Layout, source: Layout, **settings: Any) -> Layout:
         if index.numel and not x.numel:  # with nothing to write to, no kernel would look
             raise IndexError(f"{settings['caller']}: every index is out of range for size 0.")
@@ -80,7 +82,7 @@ class Scatter(Op):
     ) -> Tensor:
         element = x.dtype
         if add:  # in a type that has atomic adds, and that does not drop small terms
-            element = dtypes.widened(element) if element.is_floating_point else dtypes.int64
+            element = dtypes.widened(element) if element.is_differentiable else dtypes.int64
         result = x._copied_as(Layout.dense(element, x.shape))
         if index.numel():
             settings = {"dim": dim, "add": add, "caller": caller}

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
+import numpy as np
+
 from minifw.core import dtypes
+from minifw.core.backend import Backend, Signature
+from minifw.core.dtypes import Array
 from minifw.core.layout import Layout, as_ints, check_dim
 from minifw.core.op import Op
 from minifw.core.tensor_base import TensorBase
@@ -18,6 +23,12 @@ if TYPE_CHECKING:
 
 
 class Cat(Op):
+    """It has no kernel, so the compiler expands it into copies, and hands those to the parts'
+    producers. Eager mode runs `CatAtOnce` instead.
+    """
+
+    takes_complex = True
+
     def infer(self, *parts: Layout, dim: int) -> Layout:
         shape = list(parts[0].shape)
         others = {(x.ndim, x.shape[:dim], x.shape[dim + 1 :]) for x in parts}
@@ -39,17 +50,38 @@ class Cat(Op):
     def gradients(self, grad: Tensor, layouts: Sequence[Layout], dim: int) -> Sequence[Tensor]:
         return grad.split([x.shape[dim] for x in layouts], dim)
 
+    def run(self, backend: Backend, *operands: Any, **more: Any) -> None:
+        Op.run(CAT_AT_ONCE, backend, *operands, **more)
 
-CAT = Cat()
+
+class CatAtOnce(Cat):
+    def __init__(self) -> None:
+        super().__init__()
+        self.name, self.kernel = "cat", "join_pieces"
+
+    def reference(self, *parts: Array, dim: int, out: Array) -> None:
+        np.concatenate(parts, dim, out=out, casting="unsafe")
+
+    def evaluate(self, signature: Signature) -> Callable[[list[Any], list[Array]], None]:
+        return lambda parts, outputs: self.reference(*parts, out=outputs[0], **signature.settings)
+
+    def kernel_settings(self, signature: Signature) -> Mapping[str, Any]:
+        parts, (whole,), dim = signature.inputs, signature.outputs, signature.settings["dim"]
+        starts = itertools.accumulate((x.shape[dim] * whole.strides[dim] for x in parts), initial=0)
+        places = (whole._replace(shape=x.shape) for x in parts)
+        return {"places": list(zip(places, starts, strict=False))}
 
 
-def _check_list(op: str, tensors: Sequence[Tensor]) -> None:
+CAT, CAT_AT_ONCE = Cat(), CatAtOnce()
+
+
+def check_list(op: str, tensors: Sequence[Tensor]) -> None:
     if not isinstance(tensors, Sequence) or not all(isinstance(x, TensorBase) for x in tensors):
         raise TypeError(f"{op}: expected a list or a tuple of Tensors, as in {op}([a, b]).")
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    _check_list("cat", tensors)
+    check_list("cat", tensors)
     if not tensors:
         raise ValueError("cat: expected a non-empty list of tensors.")
     if any(x.ndim == 0 for x in tensors):
@@ -61,7 +93,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    _check_list("stack", tensors)
+    check_list("stack", tensors)
     if len({x.shape for x in tensors}) != 1:
         listed = ", ".join(str(tuple(x.shape)) for x in tensors) or "none"
         raise RuntimeError(f"stack: expected tensors of equal size, but got {listed}.")

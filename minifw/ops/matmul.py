@@ -15,7 +15,8 @@ from minifw.core.dtypes import Array
 from minifw.core.layout import Layout, broadcast_shapes
 from minifw.core.modes import autocast_down
 from minifw.core.op import Op
-from minifw.ops.joining import pad
+from minifw.ops.joining import pad, stack
+from minifw.ops.views import as_complex, view_as_real
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -109,8 +110,16 @@ def _padded_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return whole[..., : b.shape[1]].contiguous()
 
 
+def _complex_product(a: Tensor, b: Tensor) -> Tensor:
+    """One real product: an element's real part meets a row of b, its imaginary part i times it."""
+    rows = view_as_real(stack([b, b * 1j], -2)).flatten(-2).flatten(-3, -2)
+    return as_complex(product(view_as_real(a).flatten(-2), rows).unflatten(-1, (b.shape[-1], 2)))
+
+
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """`Matmul`, after copying any operand whose strides BLAS could not follow."""
+    if a.dtype.is_complex:
+        return _complex_product(a, b) if bias is None else _complex_product(a, b) + bias
     if a.dtype in dtypes.HALVES and _gains_from_padding(a._layout, b._layout):
         return _padded_product(a, b, bias)
     if not _suits_blas(a._layout, as_rows=b.ndim == 2):

@@ -16,6 +16,7 @@ from minifw.core.layout import Layout
 from minifw.core.op import Op
 from minifw.ops import philox
 from minifw.ops.creation import Options, blank, blank_like, filled
+from minifw.ops.views import view_as_complex, view_as_real
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -86,6 +87,9 @@ def draw(like: Tensor, generator: Generator | None = None) -> tuple[Tensor, int]
 
 
 def _sample(op: Sampler, like: Tensor, generator: Generator | None, *parameters: int) -> Tensor:
+    if op is not INTEGERS and like.dtype.is_complex:
+        parts = _sample(op, view_as_real(like), generator)
+        return view_as_complex(parts * math.sqrt(0.5) if op is NORMAL else parts)  # variance 1
     if op is not INTEGERS and not like.dtype.is_floating_point:
         raise RuntimeError(f"{op.name}: expected a floating point dtype, not {like.dtype}.")
     return op(*draw(like, generator), *parameters, layout=Layout.dense(like.dtype, like.shape))
@@ -154,9 +158,13 @@ def randint(
     tensor = blank(size, dtypes.int64, **options)
     low, high, element = int(low), int(high), tensor.dtype
     least, most = whole_numbers(element)
-    if not (least <= low < high <= most + 1 and high - low < 2**63):
+    if element.is_complex or not (least <= low < high <= most + 1 and high - low < 2**63):
         raise RuntimeError(f"randint: [{low}, {high}) is empty or does not fit in {element}.")
     return filled(tensor, _sample(INTEGERS, tensor, generator, low, high - low))
+
+
+def _in_each_part(like: Tensor, value: float) -> complex:
+    return complex(value, value) if like.dtype.is_complex else value
 
 
 def uniform_(
@@ -164,7 +172,7 @@ def uniform_(
 ) -> Tensor:
     if not (a <= b and math.isfinite(b - a)):
         raise RuntimeError(f"uniform_: expected a finite range, but got [{a}, {b}).")
-    return input.copy_(_sample(UNIFORM, input, generator) * (b - a) + a)
+    return input.copy_(_sample(UNIFORM, input, generator) * (b - a) + _in_each_part(input, a))
 
 
 def normal_(
@@ -172,4 +180,4 @@ def normal_(
 ) -> Tensor:
     if not std >= 0:
         raise RuntimeError(f"normal_: std must be at least 0, not {std}.")
-    return input.copy_(_sample(NORMAL, input, generator) * std + mean)
+    return input.copy_(_sample(NORMAL, input, generator) * std + _in_each_part(input, mean))

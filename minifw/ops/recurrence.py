@@ -9,16 +9,15 @@ Past its length a sequence keeps its state, so `reverse` only has to walk from T
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from minifw.core import dtypes
-from minifw.core.backend import Signature
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
-from minifw.core.op import Op, _widen_array
+from minifw.core.op import Op
 from minifw.core.state import state
 from minifw.core.tape import Gradients
 from minifw.ops import cells
@@ -40,21 +39,7 @@ def _where_active(lengths: Array | None, t: int, new: Any, old: Any) -> Any:
     return new if lengths is None else np.where(t < lengths[:, None], new, old)
 
 
-class _OptionalOutputs(Op):
-    def evaluate(self, signature: Signature) -> Callable[[list[Any], list[Array]], None]:
-        reference = self.reference
-        assert reference is not None
-
-        def fill(inputs: list[Any], outputs: list[Array]) -> None:
-            results = reference(*map(_widen_array, inputs), **signature.settings)
-            for output, result in zip(outputs, results, strict=True):
-                if output is not None:
-                    output[...] = result
-
-        return fill
-
-
-class Recurrence(_OptionalOutputs):
+class Recurrence(Op):
     """h0 and the weight have the type of `a`. c0 is in the type that sums are made in."""
 
     checks_indices = True
@@ -178,7 +163,7 @@ class Recurrence(_OptionalOutputs):
         return [next(found) if need else None for need in needs]
 
 
-class RecurrenceBackward(_OptionalOutputs):
+class RecurrenceBackward(Op):
     """Only the GRU has a `grad_b` that differs from `grad_a`. `grad_h0` lacks what reaches h0
     through the first step's product, and the peephole's terms are not summed over the batch.
     """

@@ -59,12 +59,14 @@ class Reduction(Op):
 class Sum(Reduction):
     function, expression, identity = np.add, "x + y", "0"
     writes_any_float = ("out",)
+    takes_complex = True
 
     def reference(self, x: Array, *, dims: Shape, dtype: dtypes.dtype) -> Any:
         # NumPy sums pairwise only along a row. Down a long column, float32 would drift.
         is_long = math.prod(x.shape[dim] for dim in dims) > LONG_SUM
-        wide = dtypes.float64 if is_long and dtype.is_floating_point else dtype
-        return super().reference(x, dims=dims, dtype=wide)
+        if is_long and dtype.is_differentiable:
+            dtype = dtypes.promote_types(dtype, dtypes.float64)
+        return super().reference(x, dims=dims, dtype=dtype)
 
     def grad_x(self, grad: Tensor, layouts: Sequence[Layout]) -> Tensor:
         return grad.to(layouts[0].dtype).expand(layouts[0].shape)
@@ -114,7 +116,8 @@ def _count(op: str, input: Tensor, dim: Dims) -> int:
 
 def _check_floating(op: str, element: dtypes.dtype) -> None:
     if not element.is_floating_point:
-        raise RuntimeError(f"{op}: expected a floating point dtype, not {element}. Call .float().")
+        fix = ".real, .imag or .abs()" if element.is_complex else ".float()"
+        raise RuntimeError(f"{op}: expected a floating point dtype, not {element}. Use {fix}.")
 
 
 def sum(
@@ -122,8 +125,8 @@ def sum(
 ) -> Tensor:
     if dtype is None:
         input = autocast_up(input)
-        dtype = input.dtype if input.dtype.is_floating_point else dtypes.int64
-    elif dtypes.promote_types(input.dtype, dtype) is not dtype:
+        dtype = input.dtype if input.dtype.is_differentiable else dtypes.int64
+    elif dtype.is_complex or dtypes.promote_types(input.dtype, dtype) is not dtype:
         input = input.to(dtype)
     return _reduce(SUM, input, dim, keepdim, dtype)
 
@@ -142,7 +145,7 @@ def mean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
 ) -> Tensor:
     element = dtype or input.dtype
-    _check_floating("mean", element)
+    _check_floating("mean", dtypes.real_of(element))
     total = sum(input.to(element), dim, keepdim, dtype=dtypes.widened(element))
     return (total / _count("mean", input, dim)).to(element)
 
@@ -184,6 +187,7 @@ def std(
 
 def norm(input: Tensor, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The vector p-norm over `dim`."""
+    input = input.abs() if input.dtype.is_complex else input
     _check_floating("norm", input.dtype)
     if isinstance(p, str) and p != "fro":
         raise RuntimeError(f"norm: p must be a number or 'fro', not {p!r}.")
@@ -201,7 +205,7 @@ def norm(input: Tensor, p: float | str = 2, dim: Dims = None, keepdim: bool = Fa
 
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     input = autocast_up(input)
-    element = input.dtype if input.dtype.is_floating_point else dtypes.float32
+    element = input.dtype if input.dtype.is_differentiable else dtypes.float32
     x = widen(input.to(element))
     peak = amax(x.detach(), dim, True) if x.numel() else sum(x.detach(), dim, True)
     shift = peak.masked_fill(peak.isinf(), 0)

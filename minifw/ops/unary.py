@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from minifw.core import dtypes
 from minifw.core.dtypes import Array
 from minifw.core.modes import autocast_up
-from minifw.ops.elementwise import Elementwise, floating, numeric, promoted
+from minifw.core.tensor_base import TensorBase
+from minifw.ops.elementwise import Elementwise, floating, numeric, promoted, to_real
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -29,7 +31,42 @@ def zero_gradient(grad: Tensor) -> Tensor:
     return grad.new_zeros(grad.shape)
 
 
-NEG = Elementwise("neg", np.negative, "-x", numeric, x=lambda grad: -grad)
+def conjugated(value: Any) -> Any:
+    """A gradient is multiplied by the conjugate of the derivative. A real value is its own."""
+    is_complex = isinstance(value, TensorBase) and value._layout.dtype.is_complex
+    return CONJ(value) if is_complex else value
+
+
+def _nonzero(x: Tensor) -> Tensor:
+    """A safe divisor. At zero, the gradients of `abs` and `angle` count as zero."""
+    return x.masked_fill(x == 0, 1)
+
+
+def _angle_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    turned = CONJ(_nonzero(x))
+    return (1j * grad / turned).masked_fill(x == 0, 0)
+
+
+CONJ = Elementwise(
+    "conj", np.conj, "conjugate(x)", promoted, takes_complex=True, x=lambda grad: conjugated(grad)
+)
+MAGNITUDE = Elementwise(
+    "abs",
+    np.abs,
+    "hypot(x.re, x.im)",
+    to_real,
+    takes_complex=True,
+    x=lambda grad, x, out: x * (grad / _nonzero(out)),
+)
+ANGLE = Elementwise(
+    "angle",
+    np.angle,
+    "atan2(x.im, x.re)",
+    to_real,
+    takes_complex=True,
+    x=_angle_gradient,
+)
+NEG = Elementwise("neg", np.negative, "-x", numeric, takes_complex=True, x=lambda grad: -grad)
 ABS = Elementwise("abs", np.abs, "absolute(x)", numeric, x=lambda grad, x: grad * x.sign())
 SIGN = Elementwise(
     "sign", lambda x: 1 * (x > 0) - (x < 0), "(x > 0) - (x < 0)", promoted, x=zero_gradient
@@ -52,7 +89,14 @@ RSQRT = Elementwise(
 RECIPROCAL = Elementwise(
     "reciprocal", np.reciprocal, "1 / x", floating, x=lambda grad, out: -grad * out**2
 )
-EXP = Elementwise("exp", np.exp, "exp(x)", floating, x=lambda grad, out: grad * out)
+EXP = Elementwise(
+    "exp",
+    np.exp,
+    "exp(x)",
+    floating,
+    takes_complex=True,
+    x=lambda grad, out: grad * conjugated(out),
+)
 EXPM1 = Elementwise("expm1", np.expm1, "expm1(x)", floating, x=lambda grad, out: grad * (out + 1))
 LOG = Elementwise("log", np.log, "log(x)", floating, x=lambda grad, x: grad / x)
 LOG1P = Elementwise("log1p", np.log1p, "log1p(x)", floating, x=lambda grad, x: grad / (x + 1))
@@ -76,7 +120,20 @@ def neg(input: Tensor) -> Tensor:
 
 
 def abs(input: Tensor) -> Tensor:
-    return ABS(input)
+    return MAGNITUDE(input) if input.dtype.is_complex else ABS(input)
+
+
+def angle(input: Tensor) -> Tensor:
+    """In [-pi, pi]. That of a real number is pi if it is negative, and else 0."""
+    if input.dtype.is_complex:
+        return ANGLE(input)
+    x = input + 0.0  # -0.0 becomes 0.0, and an integer a float
+    return ANGLE(x.to(dtypes.complex_of(x.dtype))).to(x.dtype)
+
+
+def conj(input: Tensor) -> Tensor:
+    """A new tensor, unless the input is real."""
+    return CONJ(input) if input.dtype.is_complex else input
 
 
 def sign(input: Tensor) -> Tensor:
@@ -84,16 +141,16 @@ def sign(input: Tensor) -> Tensor:
 
 
 def floor(input: Tensor) -> Tensor:
-    return FLOOR(input) if input.dtype.is_floating_point else input.clone()
+    return FLOOR(input) if input.dtype.is_differentiable else input.clone()
 
 
 def ceil(input: Tensor) -> Tensor:
-    return CEIL(input) if input.dtype.is_floating_point else input.clone()
+    return CEIL(input) if input.dtype.is_differentiable else input.clone()
 
 
 def round(input: Tensor) -> Tensor:
     """Ties go to the even neighbour."""
-    return ROUND(input) if input.dtype.is_floating_point else input.clone()
+    return ROUND(input) if input.dtype.is_differentiable else input.clone()
 
 
 def sqrt(input: Tensor) -> Tensor:

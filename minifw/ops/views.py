@@ -123,6 +123,37 @@ class Relaid(View):
         return _added_into_storage(grad, rule(dense, *sizes), 0, dense.numel).view(dense.shape)
 
 
+class Reinterpret(View):
+    """The same bytes as elements of another size, in which the offset is then counted."""
+
+    def apply(self, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> Sequence[Any]:
+        (source,), (view,) = inputs, super().apply(inputs, *args, **kwargs)
+        view._offset = source._offset * source.element_size() // view.element_size()
+        return (view,)
+
+
+class AsReal(Reinterpret):
+    def infer(self, x: Layout) -> Placement:
+        return [(as_pairs(x), 0)]
+
+    def grad_x(self, grad: Tensor) -> Tensor:
+        return as_complex(grad)
+
+
+class AsComplex(Reinterpret):
+    def infer(self, x: Layout) -> Placement:
+        strides = tuple(stride // 2 for stride in x.strides[:-1])
+        return [(Layout(dtypes.complex_of(x.dtype), x.shape[:-1], strides), 0)]
+
+    def grad_x(self, grad: Tensor) -> Tensor:
+        return AS_REAL(grad)
+
+
+def as_pairs(x: Layout) -> Layout:
+    """A complex layout's real and imaginary parts, along a new last dimension."""
+    return Layout(dtypes.real_of(x.dtype), (*x.shape, 2), (*(2 * step for step in x.strides), 1))
+
+
 def _windows(x: Layout, dim: int, size: int, step: int) -> Layout:
     shape = _replaced(x.shape, dim, (x.shape[dim] - size) // step + 1)
     strides = _replaced(x.strides, dim, x.strides[dim] * step)
@@ -145,11 +176,67 @@ def _added_into_storage(values: Tensor, layout: Layout, start: int, size: int) -
 
 RESHAPE, PERMUTE, EXPAND = Reshape(), Permute(), Expand()
 SLICE, SPLIT, AS_STRIDED, RELAID = Slice(), Split(), AsStrided(), Relaid()
+AS_REAL, AS_COMPLEX = AsReal(), AsComplex()
 
 
 def window_of(input: Tensor, layout: Layout, shift: int) -> Tensor:
     """The view with `layout` that starts `shift` elements after the input does."""
     return AS_STRIDED(input, shape=layout.shape, strides=layout.strides, shift=shift)
+
+
+def as_view_of(base: Tensor, view: Tensor) -> Tensor:
+    """The elements of `view`, with a history that leads to `base`. Either may be complex."""
+    if view.dtype.is_complex is base.dtype.is_complex:
+        return window_of(base, view._layout, view._offset - base._offset)
+    if base.dtype.is_complex:
+        return as_view_of(AS_REAL(base), view)
+    return AS_COMPLEX(window_of(base, as_pairs(view._layout), 2 * view._offset - base._offset))
+
+
+def _holds_pairs(input: Tensor) -> bool:
+    """Whether the pairs along the last dimension lie as complex numbers do."""
+    *outer, (_, last) = zip(input._layout.shape, input._layout.strides, strict=True)
+    steps = (input._offset, *(stride for size, stride in outer if size > 1))
+    return not input.numel() or (last == 1 and not any(step % 2 for step in steps))
+
+
+def as_complex(pairs: Tensor) -> Tensor:
+    """`view_as_complex`, of a copy if it must be."""
+    dense = Layout.dense(pairs.dtype, pairs.shape)
+    return view_as_complex(pairs if _holds_pairs(pairs) else pairs._copied_as(dense))
+
+
+def view_as_complex(input: Tensor) -> Tensor:
+    if input.dtype not in (dtypes.float32, dtypes.float64) or input._layout.shape[-1:] != (2,):
+        raise RuntimeError(
+            "view_as_complex: expected float32 or float64 with a last dimension of size 2, but "
+            f"got {input.dtype} of shape {tuple(input.shape)}. Use .float().unflatten(-1, (-1, 2))."
+        )
+    if not _holds_pairs(input):
+        raise RuntimeError(
+            f"view_as_complex: the last stride must be 1, and the others and the offset even, but "
+            f"got strides {input.stride()} and offset {input._offset}. Copy it with "
+            ".clone(memory_format=minifw.contiguous_format)."
+        )
+    if state.tracer is not None and input._base is not None and input._base._offset % 2:
+        state.tracer.pin(input._storage)  # in a copy of the base, the pairs would be misaligned
+    return AS_COMPLEX(input)
+
+
+def view_as_real(input: Tensor) -> Tensor:
+    if not input.dtype.is_complex:
+        raise RuntimeError(f"view_as_real: expected a complex tensor, not {input.dtype}.")
+    return AS_REAL(input)
+
+
+def real(input: Tensor) -> Tensor:
+    return select(AS_REAL(input), -1, 0) if input.dtype.is_complex else input
+
+
+def imag(input: Tensor) -> Tensor:
+    if not input.dtype.is_complex:
+        raise RuntimeError(f"imag: expected a complex tensor, not {input.dtype}.")
+    return select(AS_REAL(input), -1, 1)
 
 
 def as_strided(

@@ -11,13 +11,19 @@ from typing import TYPE_CHECKING
 
 from minifw.core.dtypes import Number
 from minifw.core.layout import Layout, broadcast_shapes
-from minifw.core.op import describe
+from minifw.core.op import describe, output_layouts
 from minifw.core.state import state
 from minifw.core.tape import Gradients, Leaf, Record
 from minifw.core.tensor_base import TensorBase, allocate
 from minifw.ops import arithmetic, comparison, unary
-from minifw.ops.elementwise import COPY, Elementwise, TensorLike, as_operand
-from minifw.ops.views import window_of
+from minifw.ops.elementwise import (
+    COPY,
+    Elementwise,
+    TensorLike,
+    as_operand,
+    check_keeps_imaginary_part,
+)
+from minifw.ops.views import AS_COMPLEX, AS_REAL, window_of
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -51,14 +57,14 @@ def _base_of(tensor: Tensor) -> Tensor:
     return base if base is not None and base._storage is tensor._storage else tensor
 
 
-def _is_recorded(op: str, target: Tensor, sources: Sequence[TensorLike]) -> bool:
+def is_recorded(op: str, target: Tensor, sources: Sequence[TensorLike]) -> bool:
     """Whether a write joins the tape. Raises if it may not be made at all."""
     if target._layout.may_overlap:
         raise RuntimeError(
             f"{op}: more than one element of the written-to tensor refers to a single memory "
             f"location (shape {target._layout.shape}, strides {target.stride()}). Clone it first."
         )
-    if not (state.grad_enabled and target.dtype.is_floating_point):
+    if not (state.grad_enabled and target.dtype.is_differentiable):
         return False
     base = _base_of(target)
     if base._edge is not None and isinstance(base._edge[0], Leaf):
@@ -77,7 +83,7 @@ def _check_fits(op: str, target: Tensor, shape: Sequence[int]) -> None:
         )
 
 
-def _clashes(target: Tensor, source: TensorLike) -> bool:
+def clashes(target: Tensor, source: TensorLike) -> bool:
     """Whether a kernel could overwrite part of `source` before it has read that part."""
     if not isinstance(source, TensorBase) or source._storage.backend is not target._storage.backend:
         return False
@@ -97,21 +103,34 @@ def _has_history(value: TensorLike) -> bool:
 
 def _shares_memory(target: Tensor, source: TensorLike) -> bool:
     is_alias = isinstance(source, TensorBase) and source._storage.writes is target._storage.writes
-    return is_alias or _clashes(target, source)
+    return is_alias or clashes(target, source)
 
 
-def copy_(target: Tensor, src: TensorLike, non_blocking: bool = False) -> Tensor:
-    src = as_operand("copy_", src)
-    recorded = _is_recorded("copy_", target, [src])
-    if isinstance(src, TensorBase):
-        _check_fits("copy_", target, src.shape)
-        src = src.clone() if _clashes(target, src) else src.to(target.device)
-    if recorded:
-        base = _base_of(target)
+def _record_write(base: Tensor, target: Tensor, src: TensorLike) -> None:
+    """Between a complex tensor and a real one, the write is told in terms of the real pairs."""
+    if base.dtype.is_complex is target.dtype.is_complex:
         edge = src._current_edge() if isinstance(src, TensorBase) else None
         record = Write([base._edge, edge], [base._layout, describe(src)])
         record.window, record.shift = target._layout, target._offset - base._offset
         base._set_history((record, 0))
+    elif base.dtype.is_complex:
+        pairs = AS_REAL(base)
+        _record_write(pairs, target, src)
+        base._set_history(AS_COMPLEX(pairs)._edge)
+    else:
+        values = AS_REAL(src.to(target.dtype)) if isinstance(src, TensorBase) else src
+        _record_write(base, AS_REAL(target), values)
+
+
+def copy_(target: Tensor, src: TensorLike, non_blocking: bool = False) -> Tensor:
+    (src,) = COPY.operands([as_operand("copy_", src)], target)
+    recorded = is_recorded("copy_", target, [src])
+    if isinstance(src, TensorBase):
+        _check_fits("copy_", target, src.shape)
+        check_keeps_imaginary_part("copy_", src.dtype, target.dtype)
+        src = src.clone() if clashes(target, src) else src.to(target.device)
+    if recorded:
+        _record_write(_base_of(target), target, src)
     return COPY(src, out=target)
 
 
@@ -119,12 +138,12 @@ def update(target: Tensor, op: Elementwise, *others: TensorLike) -> Tensor:
     """`target = op(target, *others)`, in target's own memory."""
     name = f"{op.name}_"
     operands = op.operands([target, *others])
-    result = op.infer(*map(describe, operands))
+    (result,) = output_layouts(op, tuple(map(describe, operands)))
     _check_fits(name, target, result.shape)
     if result.dtype.category > target.dtype.category:
         raise RuntimeError(f"{name}: result type {result.dtype} can't be cast to {target.dtype}.")
-    if not _is_recorded(name, target, operands):
-        if any(_clashes(target, other) for other in operands):
+    if not is_recorded(name, target, operands):
+        if any(clashes(target, other) for other in operands):
             return COPY(op(*operands), out=target)
         return op(*operands, out=target)
     rules = [rule for index, rule in op.rules.items() if _has_history(operands[index])]

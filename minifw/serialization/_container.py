@@ -18,7 +18,7 @@ from minifw.serialization._atomic import replacing
 
 File: TypeAlias = str | os.PathLike[str] | BinaryIO
 
-VERSION = 1
+VERSION = 2  # a file without complex arrays is written as version 1, which every release opens
 LENGTH_BYTES = 8  # the file opens with the length of its JSON header
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
@@ -26,6 +26,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "C64": np.dtype(np.complex64),
+    "C128": np.dtype(np.complex128),  # not in safetensors, so `write` stores pairs of floats
 }
 
 
@@ -43,12 +45,19 @@ def _checksum(structure: str, arrays: dict[str, Array]) -> str:
 
 def write(f: File, structure: str, arrays: dict[str, Array]) -> None:
     """`arrays` must be contiguous: safetensors ignores strides."""
+    pairs = {
+        name: array[..., None].view(array.real.dtype)
+        for name, array in arrays.items()
+        if array.dtype.kind == "c"
+    }
     metadata = {
         "format": "pt",  # tells other tools that names and layouts are PyTorch's
-        "minifw.version": str(VERSION),
+        "minifw.version": str(VERSION if pairs else 1),
         "minifw.structure": structure,
         "minifw.crc32": _checksum(structure, arrays),
     }
+    if pairs:
+        metadata["minifw.complex"], arrays = json.dumps(list(pairs)), arrays | pairs
     if not isinstance(f, str | os.PathLike):
         f.write(safetensors.numpy.save(arrays, metadata))
     elif os.path.exists(f) and not os.path.isfile(f):  # a rename would remove a pipe or a device
@@ -104,6 +113,11 @@ def read(f: File) -> tuple[str | None, dict[str, Array]]:
         arrays[name] = np.frombuffer(entry["data"], DTYPES[entry["dtype"]]).reshape(entry["shape"])
     if not any(key.startswith("minifw.") for key in metadata):
         return None, arrays
+    try:
+        for name in json.loads(metadata.get("minifw.complex", "[]")):
+            arrays[name] = arrays[name].view(np.result_type(arrays[name], np.complex64))[..., 0]
+    except (ValueError, TypeError, LookupError, RecursionError):
+        raise Unreadable("its list of complex arrays is damaged") from None
     structure = metadata.get("minifw.structure", "")
     if metadata.get("minifw.crc32") != _checksum(structure, arrays):
         raise Unreadable("it is damaged (its content does not match its checksum)")

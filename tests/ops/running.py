@@ -63,7 +63,11 @@ class Case:
             if not isinstance(value, Input):
                 return value.copy() if isinstance(value, np.ndarray) else value
             tensor = laid_out(library, value.array(self.dtype, random), self.layout, device)
-            wanted = requires_grad and tensor.is_floating_point() and not value.constant
+            wanted = (
+                requires_grad
+                and (tensor.is_floating_point() or tensor.is_complex())
+                and not value.constant
+            )
             tensors.append(tensor.detach().requires_grad_(wanted))
             return tensors[-1]
 
@@ -72,10 +76,12 @@ class Case:
     def upstream(self, library, device, outputs):
         """An uneven gradient for each output: all ones would hide faults."""
         random = np.random.default_rng(self.seed + 1)
-        arrays = [
-            np.asarray(random.uniform(-1, 1, tuple(y.shape))).astype(numpy_type(dtype_name(y)))
-            for y in outputs
-        ]
+
+        def uneven(y):
+            real = random.uniform(-1, 1, tuple(y.shape))
+            return real + 1j * random.uniform(-1, 1, tuple(y.shape)) if y.is_complex() else real
+
+        arrays = [np.asarray(uneven(y)).astype(numpy_type(dtype_name(y))) for y in outputs]
         return [laid_out(library, array, self.layout, device) for array in arrays]
 
     @contextlib.contextmanager
@@ -142,7 +148,7 @@ def aliasing(output, inputs):
 
 
 def coarsest_float(tensors):
-    names = {dtype_name(x) for x in tensors if isinstance(x, TENSORS)} & set(FLOATS)
+    names = {dtype_name(x.real) for x in tensors if isinstance(x, TENSORS)} & set(FLOATS)
     return min(names, key=["bfloat16", "float16", "float32", "float64"].index, default=None)
 
 

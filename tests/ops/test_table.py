@@ -6,6 +6,7 @@ The CPU runs every combination. CUDA builds a kernel for each, so it runs a chos
 import dataclasses
 import functools
 import inspect
+import re
 import zlib
 
 import pytest
@@ -31,10 +32,12 @@ from tests.ops.running import (
 )
 from tests.ops.table import TABLE
 from tests.ops.table.entry import Input
+from tests.oracle import dtype_name
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Triggered internally")  # PyTorch's own
 
 CLEAR_ERRORS = RuntimeError, IndexError, ValueError, TypeError
+DOUBLES = "float64", "complex128"
 # Some error types changed between PyTorch's releases. minifw follows the pinned one.
 IS_PINNED_TORCH = torch.__version__.startswith("2.13.")
 
@@ -150,8 +153,8 @@ def test_refusals(entry, device):
 
 
 def is_smooth(sample):
-    """Whether finite differences make sense: float64 throughout, and at no chosen edge."""
-    floats = [x for x in sample.inputs() if x.dtype is None or "float" in x.dtype]
+    """Whether finite differences make sense: double precision throughout, at no chosen edge."""
+    floats = [x for x in sample.inputs() if (x.dtype or "float").startswith(("float", "complex"))]
     is_plain = sample.smooth and all(x.literal is None and x.dtype is None for x in floats)
     return is_plain and "float64" in sample.only and any(not x.constant for x in floats)
 
@@ -168,25 +171,28 @@ def with_tensors(entry, call):
     return function
 
 
+def doubles_of(entry):
+    return [dtype for dtype in DOUBLES if dtype in entry.dtypes]
+
+
 def is_differentiable(entry):
-    if "float64" not in entry.dtypes or not is_smooth(entry.samples[0]):
+    if not doubles_of(entry) or not is_smooth(entry.samples[0]):
         return False
-    outputs = run(
-        function_of(entry, torch), Case(entry.samples[0], "float64"), torch, "cpu"
-    ).outputs
-    return any(x.dtype is torch.float64 for x in tracked(outputs))
+    case = Case(entry.samples[0], doubles_of(entry)[0])
+    outputs = run(function_of(entry, torch), case, torch, "cpu").outputs
+    return any(dtype_name(x) in DOUBLES for x in tracked(outputs))
 
 
 @entries(is_differentiable)
 def test_first_and_second_derivatives(entry, device):
-    for sample in filter(is_smooth, entry.samples if device == "cpu" else entry.samples[:1]):
-        case = Case(sample, "float64")
+    samples = filter(is_smooth, entry.samples if device == "cpu" else entry.samples[:1])
+    for case in [Case(x, dtype) for x in samples for dtype in doubles_of(entry) if dtype in x.only]:
         call, tensors = case.arguments(minifw, device)
         function = with_tensors(entry, call)
 
         def in_float64(*inputs, function=function):
             minifw.manual_seed(SEED)
-            return [y for y in function(*inputs) if y.dtype is minifw.float64]
+            return [y for y in function(*inputs) if dtype_name(y) in DOUBLES]
 
         with case.named_in_failures():
             assert gradcheck(in_float64, tensors, fast_mode=True)
@@ -241,6 +247,22 @@ def test_compiled_equals_eager(entry, device):
         check_compiled(entry, typical(entry), device, whole_step=False)
 
 
+@entries(has_inputs)
+def test_complex_inputs_are_right_or_refused(entry):
+    """Whatever the entry's own dtypes are: no op may mistake a complex tensor for a real one."""
+    for sample in entry.samples:
+        if "float32" not in sample.only or any(x.literal is not None for x in sample.inputs()):
+            continue
+        case = Case(sample, "complex64")
+        with case.named_in_failures():
+            try:
+                call_and_wait(function_of(entry, minifw), case, minifw, "cpu")
+            except CLEAR_ERRORS as refusal:
+                assert re.search("complex|floating", str(refusal))
+            else:
+                check(entry, case, "cpu")
+
+
 def in_place_name(entry):
     return f"Tensor.{entry.name.rpartition('.')[2]}_"
 
@@ -263,14 +285,14 @@ def test_in_place_variant(entry, device):
 
 
 # Public names that are no ops. The tests that mirror their modules cover them.
-SWITCHES = """autocast compile enable_grad get_rng_state inference_mode initial_seed
-    is_autocast_enabled is_grad_enabled is_tensor load manual_seed no_grad promote_types save
-    set_grad_enabled set_rng_state from_numpy"""
-DESCRIPTIONS = """backward cpu cuda data_ptr device dim dtype element_size grad grad_fn
+SWITCHES = """autocast compile enable_grad from_numpy get_rng_state inference_mode initial_seed
+    is_autocast_enabled is_complex is_grad_enabled is_tensor load manual_seed no_grad promote_types
+    save set_grad_enabled set_rng_state"""
+DESCRIPTIONS = """backward cpu cuda data_ptr device dim dtype element_size grad grad_fn is_complex
     is_contiguous is_cuda is_floating_point is_leaf ndim nelement numel numpy register_hook
     requires_grad requires_grad_ retain_grad shape size storage_offset stride __array__ __bool__
-    __deepcopy__ __float__ __format__ __hash__ __index__ __init__ __int__ __len__ __reduce__
-    __repr__"""
+    __complex__ __deepcopy__ __float__ __format__ __hash__ __index__ __init__ __int__ __len__
+    __reduce__ __repr__"""
 
 
 def public_ops():

@@ -1,8 +1,8 @@
 """A GPU made of g++ and host memory, on which the real launchers run the real .cu files.
 
 New memory is poisoned with NaNs and fenced, misaligned accesses trap, and threads run in two
-orders. Vendor libraries are not simulated: products go to NumPy, and what cuDNN would take runs
-by its definition.
+orders. Vendor libraries are not simulated: products and FFTs go to NumPy, and what cuDNN would
+take runs by its definition.
 """
 
 import ctypes
@@ -19,11 +19,16 @@ from pathlib import Path
 import numpy as np
 
 from minifw.core import backend as backends
+from minifw.core import dtypes
 from minifw.core.device import device
+from minifw.core.layout import Layout
 from minifw.core.op import reference_plan
+from minifw.core.storage import host_array
 from minifw.kernels import cuda
 from minifw.kernels.cache import cache_directory
 from minifw.kernels.cuda.backend import CudaBackend, Runtime
+from minifw.kernels.cuda.fourier import plan_fourier
+from minifw.ops.fourier import FOURIER
 from minifw.ops.matmul import MATMUL
 
 HERE, KERNELS = Path(__file__).parent, Path(cuda.__file__).parent
@@ -169,9 +174,35 @@ def plan_matmul(backend, signature):
     return plan._replace(launch=lambda given: backend.runtime.enqueue(lambda: plan.launch(given)))
 
 
+class NumpyTransform:
+    """NumPy in cuFFT's place, with its demands and its side effects."""
+
+    workspace = 100
+
+    def __init__(self, runtime, kind, n, rows, part):
+        self.runtime, self.settings = runtime, {"kind": kind, "n": n}
+        element = part if kind == "rfft" else dtypes.complex_of(part)
+        self.source = Layout.dense(element, (rows, n // 2 + 1 if kind == "irfft" else n))
+        self.alignment = 2 * part.itemsize
+
+    def __call__(self, source, target, workspace):
+        assert source % self.alignment == target % self.alignment == 0
+        self.runtime.enqueue(lambda: self.run(source, target, workspace))
+
+    def run(self, source, target, workspace):
+        ctypes.memset(workspace, POISON, self.workspace)
+        x = host_array(source, self.source)
+        out = host_array(target, FOURIER.infer(self.source, **self.settings))
+        out[...] = FOURIER.reference(x, **self.settings)
+        if self.settings["kind"] == "irfft":
+            assert not x[:, [0] if self.settings["n"] % 2 else [0, -1]].imag.any()
+            x[...] = np.nan
+
+
 def install():
     """Make the simulator this process's `cuda:0`."""
     backend = CudaBackend(device("cuda", 0), SimulatedRuntime())
-    backend.planners = {**backend.planners, "matmul": plan_matmul}
+    fourier = functools.partial(plan_fourier, library=NumpyTransform)
+    backend.planners = {**backend.planners, "matmul": plan_matmul, "fourier": fourier}
     backends._backends[backend.device] = backend
     backends.backend_for.cache_clear()

@@ -16,7 +16,8 @@ SMALLEST_PRODUCT = 1 << 18  # multiplications; above it, NumPy's BLAS would wake
 def takes_map(tensors: Sequence[Layout]) -> bool:
     """The last of `tensors` is an output."""
     is_large = tensors[-1].numel >= SMALLEST_MAP
-    return is_large and all(x.dtype is not dtypes.float16 for x in tensors) and is_available()
+    declined = any(x.dtype is dtypes.float16 or x.dtype.is_complex for x in tensors)
+    return is_large and not declined and is_available()
 
 
 def value_type(tensors: Sequence[Layout], is_large: bool) -> dtypes.dtype | None:

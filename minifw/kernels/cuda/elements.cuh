@@ -26,6 +26,7 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool present = !same<T, Absent>;
 template <class T> constexpr bool is_float = same<T, float> || same<T, double>;
+template <class T> constexpr bool is_complex = false;  // see complex.cuh
 
 // The type that arithmetic is done in: halves become float.
 template <class T> INLINE T widen(T x) { return x; }
@@ -72,7 +73,7 @@ template <class T> constexpr bool is_half = same<T, float16> || same<T, bfloat16
 template <class To, class From> INLINE To convert(From x) {
   if constexpr (same<To, From>) return x;
   else if constexpr (is_half<To>) return {uint16(pack_pair<To>(widen(x), 0))};
-  else if constexpr (is_float<To> || same<To, bool>) return To(widen(x));
+  else if constexpr (is_float<To> || is_complex<To> || same<To, bool>) return To(widen(x));
   else return To(int64(widen(x)));  // narrow integers wrap, from floats too
 }
 

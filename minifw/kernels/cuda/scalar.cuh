@@ -20,6 +20,8 @@ template <class T> INLINE T absolute(T x) {
   else return x < 0 ? -x : x;
 }
 
+template <class T> INLINE T conjugate(T x) { return x; }
+
 template <class T> INLINE T invert(T x) {
   if constexpr (same<T, bool>) return !x;
   else return ~x;

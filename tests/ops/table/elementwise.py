@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.ops.table.entry import (
     ALL,
+    COMPLEX,
     EXACT,
     FLOATS,
     INTEGERS,
@@ -48,7 +49,7 @@ UNARY = [
     *(unary(name) for name in ("exp", "expm1", "sin", "cos", "tanh", "sigmoid", "erf", "sign")),
     *(unary(name, positive) for name in ("log", "log1p", "sqrt", "rsqrt", "reciprocal")),
     *(unary(name, dtypes=NUMBERS) for name in ("floor", "ceil", "round", "square", "relu")),
-    *(unary(name) for name in ("isnan", "isinf", "isfinite", "logical_not")),
+    *(unary(name) for name in ("isnan", "isinf", "isfinite")),
     unary("abs", dtypes=NUMBERS),
     unary("neg", dtypes=NUMBERS, refusals=[refuses(RuntimeError, "bool", mask(3))]),
     Entry("bitwise_not", [Sample(t(3, 8))], EXACT, [refuses(RuntimeError, "integer", t(3))]),
@@ -147,12 +148,40 @@ ARITHMETIC = [
     Entry("addcdiv", [Sample(t(3, 8), t(3, 8), positive(8), value=-0.5)], FLOATS),
 ]
 
+
+def truths(*shape, **options):
+    """Constant: after an in-place logical op, PyTorch wrongly keeps the old history."""
+    return t(*shape, constant=True, **options)
+
+
+COMPLEX_TRUTHS = exactly([0j, 1, 1j, complex(0, nan), complex(-0.0, -0.0)], constant=True)
+TRUTH_PAIRS = [
+    Sample(truths(3, 8), truths(3, 8)),
+    Sample(truths(2, 1), truths(2)),
+    Sample(truths(8), mask(8)),
+    Sample(exactly([[0], [1]], constant=True), exactly([0, 0.5, 1e-60], "float64", constant=True)),
+    CONSTANT_PAIRS,
+    Sample(COMPLEX_TRUTHS, exactly([[0j], [2j]], constant=True), only=COMPLEX),
+]
+
 COMPARISONS = [
     *(
         binary(name, *with_numbers(), Sample(exactly([0.1, 0.3]), 0.1, only=FLOATS))
         for name in ("eq", "ne", "lt", "le", "gt", "ge")
     ),
-    *(binary(f"logical_{name}") for name in ("and", "or", "xor")),
+    *(
+        Entry(f"logical_{name}", TRUTH_PAIRS, ALL + COMPLEX, [MISMATCH])
+        for name in ("and", "or", "xor")
+    ),
+    Entry(
+        "logical_not",
+        [
+            Sample(truths(3, 8)),
+            Sample(CONSTANT_PAIRS.args[1], only=FLOATS),
+            Sample(COMPLEX_TRUTHS, only=COMPLEX),
+        ],
+        ALL + COMPLEX,
+    ),
     *(
         Entry(
             f"bitwise_{name}",

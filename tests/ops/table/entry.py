@@ -13,6 +13,7 @@ INTEGERS = ("int64", "uint8", "int32", "int8", "int16")
 NUMBERS = FLOATS + INTEGERS
 EXACT = (*INTEGERS, "bool")
 ALL = FLOATS + EXACT
+COMPLEX = ("complex64", "complex128")
 ONCE = ("float32",)  # for samples whose own arguments decide the dtype
 
 inf, nan = math.inf, math.nan
@@ -33,6 +34,11 @@ class Input:
         element = numpy_type(self.dtype or dtype)
         if self.literal is not None:
             return np.array(self.literal).astype(element)
+        if element.kind == "c":
+            real, imag = (
+                dataclasses.replace(self, dtype="float64").array(dtype, random) for _ in range(2)
+            )
+            return np.asarray(real + 1j * imag).astype(element)
         if element.kind == "b":
             return np.asarray(random.random(self.shape) < 0.5)
         if element.kind in "iu":
@@ -82,7 +88,7 @@ class Sample:
     Without `smooth`, finite differences would not give the gradient, so only PyTorch judges it.
     """
 
-    def __init__(self, *args, only=ALL, smooth=True, **kwargs):
+    def __init__(self, *args, only=ALL + COMPLEX, smooth=True, **kwargs):
         self.args, self.kwargs, self.only, self.smooth = args, kwargs, only, smooth
 
     def map(self, function):

@@ -1,0 +1,5 @@
+"""Switches that choose how ops run."""
+
+from minifw.core.state import strided
+
+__all__ = ["strided"]
