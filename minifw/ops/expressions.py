@@ -70,7 +70,7 @@ def formula_of(expression: Expression) -> Formula:
 
 def refuse(reason: str) -> NoReturn:
     raise RuntimeError(
-        f"fusion_group: fn may only do elementwise work, but {reason}. Do that outside fn, or "
+        f"fusion_group: fn may only do real elementwise work, but {reason}. Do that outside fn, or "
         "use minifw.compile, which fuses what it can."
     )
 
@@ -172,6 +172,8 @@ class ExpressionTracer:
         if not isinstance(op, Elementwise):
             refuse(f"it calls {op.name}")
         (out,) = outputs
+        if any(isinstance(x, TensorBase) and x._layout.dtype.is_complex for x in (*inputs, out)):
+            refuse("it computes with complex numbers")  # their gradient rules take views
         is_new = type(out._storage) is Unwritten and out._storage not in self._calls
         if not is_new or out._base is not None:
             refuse("it writes in place")

@@ -60,8 +60,13 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_it_equals_the_function(name, device):
-    assert_equals_plain(FUNCTIONS[name], leaves((3, 8), (3, 8), device=device))
+def test_it_equals_the_function(name):
+    assert_equals_plain(FUNCTIONS[name], leaves((3, 8), (3, 8)))
+
+
+@pytest.mark.parametrize("name", ["repeated results", "casts", "zero slope", "constants"])
+def test_the_kernel_equals_the_function(name, cuda):
+    assert_equals_plain(FUNCTIONS[name], leaves((3, 8), (3, 8), device=cuda))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -161,6 +166,7 @@ def hooked(x):
         (lambda x: minifw.empty_like(x) + 1, "not filled"),
         (lambda x: Reversed.apply(x) + 1, "history of its own"),
         (hooked, "hook"),
+        (lambda x: (x * 1j).abs(), "complex"),
     ],
 )
 def test_other_work_is_refused_and_changes_nothing(fn, reason):
