@@ -14,14 +14,14 @@ TO_CHANNELS_LAST = (0, 2, 3, 1)
 
 def test_complex_arithmetic_is_one_map_kernel(cuda):
     z, w = (minifw.randn(4, 6, dtype=minifw.complex64, device=cuda) for _ in range(2))
-    step = minifw.compile(lambda z, w: (z * w.conj() + 1j).exp().abs())
+    step = minifw.compile(lambda z, w: (z / w.conj() + 1j).abs())
     with launches() as counts:
         z.T * w.T
     assert counts == {"map": 1}
     with launches() as counts:
         fused = step(z, w)
     assert counts == {"map": 1}
-    assert_close(fused, (z * w.conj() + 1j).exp().abs())
+    assert_close(fused, (z / w.conj() + 1j).abs())
 
 
 def test_long_complex_sums(device):

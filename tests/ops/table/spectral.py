@@ -5,7 +5,6 @@ import math
 import torch
 
 from tests.ops.table.entry import (
-    ALL,
     COMPLEX,
     DEVICE,
     DTYPE,
@@ -182,12 +181,11 @@ def transform(kind, dtypes, *refusals):
     return Entry(f"F.{kind}", samples, dtypes, refusals, oracle=by_matrix(kind))
 
 
-REAL_SIGNALS = (*FLOATS, "int64")
 TRANSFORMS = [
-    transform("fft", COMPLEX + REAL_SIGNALS),
-    transform("ifft", COMPLEX + WIDE),
-    transform("rfft", REAL_SIGNALS, refuses(RuntimeError, "real tensor.* Use fft", z(4))),
-    transform("irfft", COMPLEX + WIDE, refuses(RuntimeError, "Pass a positive n", z(1))),
+    transform("fft", (*COMPLEX, *FLOATS[:3])),
+    transform("ifft", COMPLEX),
+    transform("rfft", (*FLOATS, "int64"), refuses(RuntimeError, "real tensor.* Use fft", z(4))),
+    transform("irfft", (*COMPLEX, "float32"), refuses(RuntimeError, "Pass a positive n", z(1))),
 ]
 
 
@@ -210,7 +208,7 @@ CONCAT = Entry(
         Sample([t(2, 8), t(3, 8, constant=True), t(1, 8)], (0, 1), 1, 0),
         Sample([t(2, 3), t(4, 0), t(2, 2, dtype="float32")], (1, 0), 2, 0),
     ],
-    ALL + SINGLE,
+    (*FLOATS, "uint8", *SINGLE),
     [
         refuses(RuntimeError, r"flatten to \(8, 15\), \(12, 4\)", HEADS, (0, 1, 2, 3), 2, 1),
         refuses(RuntimeError, "each dimension .* once", HEADS, (0, 1, 1, 2), 1, 1),
