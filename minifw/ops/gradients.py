@@ -41,6 +41,11 @@ def _roots(op: str, tensors: Tensors, seeds: Seeds) -> list[tuple[Edge, Tensor]]
                 f"{op}: grad can be implicitly created only for scalar outputs, but output "
                 f"{index} has shape {tuple(output.shape)}. Reduce it, or pass its gradient."
             )
+        if seed is None and output.dtype.is_complex:
+            raise RuntimeError(
+                f"{op}: grad can be implicitly created only for real outputs, but output {index} "
+                f"is {output.dtype}. Take .real or .abs() of it, or pass its gradient."
+            )
         if seed is not None and seed.shape != output.shape:
             raise RuntimeError(
                 f"{op}: output {index} has shape {tuple(output.shape)}, "

@@ -132,6 +132,12 @@ def test_version_1_still_opens():
     assert loaded["plain"] == {0: (None, True), "list": [1, math.inf, "é"]}
 
 
+def test_version_2_still_opens():
+    loaded = minifw.load(Path(__file__).with_name("version_2.safetensors"))
+    assert (loaded["z"].dtype, loaded["z"].tolist()) == (minifw.complex64, [1 + 2j, -3j])
+    assert loaded["real"].tolist() == [1.5]
+
+
 def test_a_missing_device_suggests_map_location(path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(minifw.Tensor, "device", minifw.device("cuda:99"))
@@ -216,8 +222,8 @@ def test_no_flipped_bit_changes_a_value_silently():
 
 
 def test_a_newer_version_is_refused(path):
-    safetensors.numpy.save_file({}, path, {"minifw.version": "2"})
-    with pytest.raises(RuntimeError, match=r"a file.safetensors: it has format version 2"):
+    safetensors.numpy.save_file({}, path, {"minifw.version": "3"})
+    with pytest.raises(RuntimeError, match=r"a file.safetensors: it has format version 3"):
         minifw.load(path)
 
 
