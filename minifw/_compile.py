@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from minifw.compiler.function import CompiledFunction
@@ -18,8 +18,8 @@ class CompiledModule(Module):
     _orig_mod: Module
     _compiled: Any  # a CompiledFunction, which a type checker would take for a method here
 
-    def __init__(self, module: Module, fullgraph: bool) -> None:
-        vars(self).update(_orig_mod=module, _compiled=CompiledFunction(module, fullgraph))
+    def __init__(self, module: Module, fullgraph: bool, without: Collection[str] = ()) -> None:
+        vars(self).update(_orig_mod=module, _compiled=CompiledFunction(module, fullgraph, without))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
@@ -55,7 +55,7 @@ class CompiledModule(Module):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledModule, (self._orig_mod, self._compiled._fullgraph)
+        return CompiledModule, self._compiled.__reduce__()[1]
 
     def __repr__(self) -> str:
         return f"CompiledModule({self._orig_mod!r})"
@@ -68,21 +68,23 @@ def compile(
     dynamic: bool | None = None,
     mode: str | None = None,
     disable: bool = False,
+    without: Collection[str] = (),
 ) -> Any:
     """Trace a training step, a function or a Module on its first call, and replay it after that.
 
     The result gives what the original gives, and offers `fusion_stats` and `explain()`. With
-    `fullgraph`, a step that cannot be replayed raises instead of running eagerly. `dynamic` and
-    `mode` are accepted for PyTorch's sake and change nothing: each shape gets a trace of its own.
+    `fullgraph`, a step that cannot be replayed raises instead of running eagerly. `without` names
+    passes to switch off. `dynamic` and `mode` are accepted for PyTorch's sake and change nothing:
+    each shape gets a trace of its own.
     """
     if mode not in MODES:
         raise ValueError(f"compile: mode must be one of {MODES}, not {mode!r}.")
     if model is None:
-        return functools.partial(compile, fullgraph=fullgraph, disable=disable)
+        return functools.partial(compile, fullgraph=fullgraph, disable=disable, without=without)
     if not callable(model):
         raise TypeError(f"compile: expected a function or a Module, not {type(model).__name__}.")
     if disable:
         return model
     if isinstance(model, Module):
-        return CompiledModule(model, fullgraph)
-    return CompiledFunction(model, fullgraph=fullgraph)
+        return CompiledModule(model, fullgraph, without)
+    return CompiledFunction(model, fullgraph, without)

@@ -8,15 +8,15 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from minifw._tensor import Tensor
-from minifw.compiler.graph import Origin, Slot
 from minifw.compiler.guards import ATOMS, identity_of
-from minifw.compiler.passes.patterns import pass_through
+from minifw.compiler.passes.history import pass_through
+from minifw.compiler.places import Origin, Slot
 from minifw.compiler.tracer import Tracer
 from minifw.compiler.trees import flatten
 from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT
 from minifw.core.op import OpRecord
-from minifw.core.state import Mode, state
+from minifw.core.state import Mode, state, strided
 from minifw.core.storage import Storage
 
 
@@ -51,7 +51,7 @@ class Arguments:
         if key[0] != self.structure:
             return "the arguments' structure changed"
         if key[1] != self.key[1]:
-            return "grad mode or autocast changed"
+            return "grad mode, autocast or a switch in minifw.backends changed"
         index = next(i for i, old in enumerate(key[2:]) if old != self.key[2 + i])
         leaf = self.leaves[index]
         if isinstance(leaf, Tensor) and not any(leaf is tensor for tensor in self.tensors):
@@ -76,7 +76,7 @@ class Arguments:
 
 
 def current_modes() -> tuple[Any, ...]:
-    return state.grad_enabled, *state.autocast.items()
+    return state.grad_enabled, strided.values(), *state.autocast.items()
 
 
 def has_attributes(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from minifw._tensor import Tensor
-from minifw.compiler.graph import Origin, Slot
+from minifw.compiler.places import Origin, Slot
 from minifw.compiler.program import Program
 from minifw.compiler.tracer import Tracer
 from minifw.core import dtypes

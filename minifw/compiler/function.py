@@ -8,11 +8,12 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from minifw.compiler.arguments import Arguments
 from minifw.compiler.obstacles import SHARED_MEMORY, find_obstacle, storages_to_pin
+from minifw.compiler.passes.pipeline import Pipeline, checked_names
 from minifw.compiler.recorder import record
 from minifw.compiler.recording import Recording
 from minifw.compiler.tracer import Tracer, user_frame
@@ -60,17 +61,19 @@ class CompiledFunction:
         self,
         function: Callable[..., Any],
         fullgraph: bool = False,
+        without: Collection[str] = (),
         tape_state: Mapping[str, Any] | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._fullgraph, self._tape_state = function, fullgraph, tape_state
+        self._without = checked_names(without)
         self._cache = _Cache()
         if os.environ.get("MINIFW_COMPILE") == "0":
             self._cache.eager_because = "MINIFW_COMPILE=0 is set"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy traces afresh: recordings hold the addresses of the original's tensors."""
-        return CompiledFunction, (self._function, self._fullgraph)
+        return CompiledFunction, (self._function, self._fullgraph, self._without)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -123,7 +126,9 @@ class CompiledFunction:
         self._count_trace()
         is_backward = self._tape_state is not None
         roots = {self._label: self._function} if self._tape_state is None else self._tape_state
-        trace = Trace(arguments, roots, Tracer(fullgraph=self._fullgraph, owns_history=is_backward))
+        passes = Pipeline(self._without)
+        tracer = Tracer(passes, fullgraph=self._fullgraph, owns_history=is_backward)
+        trace = Trace(arguments, roots, tracer)
         obstacle: str | None = "it raised"
         try:
             trace.run(self._function)
@@ -137,8 +142,11 @@ class CompiledFunction:
             return trace.result
         cache.discards = 0
         del cache.recordings[CACHED_RECORDINGS - 1 :]
-        recording = record(trace, CompiledFunction)
-        del trace  # its tensors have no memory, and it holds the gradients from before the call
+        recording = record(trace, functools.partial(CompiledFunction, without=self._without))
+        del (
+            trace,
+            tracer,
+        )  # its tensors have no memory, and it holds the gradients from before the call
         cache.recordings.insert(0, recording)
         return recording.replay(arguments.tensors)
 

@@ -6,78 +6,18 @@ writer of a slot. So both stay exact without any special case.
 
 from __future__ import annotations
 
-import enum
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from minifw.core.backend import ALIGNMENT, Backend, Plan
-from minifw.core.layout import Layout
+from minifw.compiler.places import Origin, Place, Slot, are_apart
+from minifw.core.backend import Plan
 from minifw.core.op import Op, find_plan
-from minifw.core.storage import Storage, Writes
 from minifw.core.tape import Edge, Record
 
 Position: TypeAlias = tuple[int, ...]  # a node's replacements extend its position, so sort there
-
-
-class Origin(enum.Enum):
-    STEP = enum.auto()  # made by the step itself
-    OUTSIDE = enum.auto()  # there before the step, and used where it is: a weight
-    ARGUMENT = enum.auto()  # copied in before each replay
-    FEED = enum.auto()  # uploaded before each replay: a learning rate, a random key
-
-
-@dataclass(eq=False)
-class Slot:
-    """A storage, as the compiler sees it."""
-
-    origin: Origin
-    backend: Backend
-    nbytes: int
-    writes: Writes  # the counts that its Storages share
-    storage: Storage | None = None  # the real one, for OUTSIDE and ARGUMENT
-    first_byte: int = 0  # of an argument within its storage: only its own span is copied
-
-
-class Place(NamedTuple):
-    """A tensor without its history."""
-
-    slot: Slot
-    layout: Layout
-    offset: int
-
-    @property
-    def byte(self) -> int:
-        return self.offset * self.layout.dtype.itemsize - self.slot.first_byte
-
-    @property
-    def is_aligned(self) -> bool:
-        storage = self.slot.storage
-        start = storage.pointer if storage and self.slot.origin is Origin.OUTSIDE else 0
-        return (start + self.byte) % ALIGNMENT == 0
-
-    @property
-    def fills_slot(self) -> bool:
-        return self.byte == 0 and self.layout.is_dense and self.layout.nbytes == self.slot.nbytes
-
-
-def _band(place: Place, period: int) -> range:
-    """The offsets that a place can touch, modulo `period`."""
-    pairs = zip(place.layout.shape, place.layout.strides, strict=True)
-    width = 1 + sum((size - 1) * stride for size, stride in pairs if stride % period)
-    start = place.offset % period
-    return range(start, start + width) if start + width <= period else range(period)
-
-
-def _are_apart(one: Place, other: Place) -> bool:
-    """Whether two places of a slot surely share no element, as column slices of a matrix do not."""
-    for period in filter(None, (*one.layout.strides, one.slot.nbytes)):
-        first, second = _band(one, period), _band(other, period)
-        if first.stop <= second.start or second.stop <= first.start:
-            return True
-    return False
 
 
 class WeakEdge(NamedTuple):
@@ -94,6 +34,8 @@ def strong(edge: WeakEdge | None) -> Edge | None:
 
 @dataclass(eq=False)
 class Node:
+    """One recorded op. A user's pass may read `name`, `settings` and `line`."""
+
     op: Op
     inputs: Sequence[Any]  # each a Place, a number or None
     outputs: Sequence[Any]  # each a Place or None
@@ -101,10 +43,15 @@ class Node:
     position: Position
     line: str = ""  # the user's line that made it
     input_edges: Sequence[WeakEdge | None] = ()
-    output_edge: WeakEdge | None = None  # of the first output
+    tape: weakref.ref[Record] | None = None
     grad_enabled: bool = False
-    is_settled: bool = False  # pattern passes have had their turn, or used it up
+    is_settled: bool = False  # pattern passes have had their turn
+    is_replaced: bool = False  # a fused op does its work; it stays only for a user that comes later
     retyped: set[int] = field(default_factory=set)  # outputs that have absorbed a cast
+
+    @property
+    def name(self) -> str:
+        return self.op.name
 
     @property
     def reads(self) -> list[Place]:
@@ -116,7 +63,7 @@ class Node:
 
     @property
     def record(self) -> Record | None:
-        return self.output_edge and self.output_edge.record()
+        return self.tape() if self.tape else None
 
     @property
     def described_inputs(self) -> tuple[Any, ...]:
@@ -168,6 +115,17 @@ class Graph:
         vars(node).update(fields)
         self.add(node)
 
+    def redirect(self, nodes: Iterable[Node], old: Slot, new: Slot) -> None:
+        """Make these nodes use another slot."""
+
+        def moved(values: Sequence[Any]) -> list[Any]:
+            return [
+                x._replace(slot=new) if type(x) is Place and x.slot is old else x for x in values
+            ]
+
+        for node in list(nodes):
+            self.change(node, inputs=moved(node.inputs), outputs=moved(node.outputs))
+
     def is_private(self, slot: Slot) -> bool:
         """Whether only this graph's nodes can ever see the slot."""
         return slot.origin is Origin.STEP and slot not in self.results
@@ -181,10 +139,33 @@ class Graph:
         places = [place for place in node.writes if place.slot is slot]
         return node if len(places) == 1 and places[0].fills_slot else None
 
+    def is_pure(self, node: Node) -> bool:
+        """Whether it only makes new values."""
+        return all(self.producer(place.slot) is node for place in node.writes)
+
+    def dependents(self, nodes: Collection[Node], before: Node) -> list[Node]:
+        """In order, the nodes up to `before` that use these ones' results, however indirectly."""
+        found: set[Node] = set()
+        unvisited = list(nodes)
+        while unvisited:
+            node = unvisited.pop()
+            for reader in (x for place in node.writes for x in self.readers[place.slot]):
+                if node.position < reader.position < before.position and reader not in found:
+                    found.add(reader)
+                    unvisited.append(reader)
+        return sorted(found.difference(nodes), key=lambda node: node.position)
+
+    def can_wait(self, nodes: Iterable[Node], until: Node) -> bool:
+        """Whether they would compute the same after `until`. Their readers must move with them."""
+        return all(
+            self.is_pure(node) and not any(self.is_written(x.slot, node, until) for x in node.reads)
+            for node in nodes
+        )
+
     def is_free(self, target: Place, first: Node, writer: Node) -> bool:
         """Whether `writer`'s target may be written as early as `first` runs."""
         return target.slot.origin is Origin.STEP and all(
-            _are_apart(place, target)
+            are_apart(place, target)
             for user in self.readers[target.slot] | self.writers[target.slot]
             if first.position <= user.position < writer.position
             for place in user.reads + user.writes

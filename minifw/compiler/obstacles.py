@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from minifw._tensor import Tensor
 from minifw.compiler.arguments import has_attributes
 from minifw.compiler.backward import is_spent, python_state_of, records_behind
-from minifw.compiler.graph import Origin
 from minifw.compiler.guards import size_of
+from minifw.compiler.places import Origin
 from minifw.compiler.reach import Reach
 from minifw.compiler.tracing import Trace
 from minifw.core.generator import default_generator
@@ -60,7 +60,7 @@ def _in_python_state(trace: Trace) -> Iterator[str]:
         if not guard.holds():
             yield f"it draws random numbers from {guard.path}"
     if trace.changes_modes:
-        yield "it leaves grad mode or autocast changed"
+        yield "it leaves grad mode, autocast or a switch changed"
     assigned = set(map(id, trace.assigned))
     for guard in trace.before.guards:
         if id(guard) in assigned:

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from minifw.compiler.graph import Node, Slot
+from minifw.compiler.graph import Node
+from minifw.compiler.places import Slot
 from minifw.core.backend import Plan
 
 BAD_INDEX_FLAG = object()

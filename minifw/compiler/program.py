@@ -12,8 +12,9 @@ import numpy as np
 
 from minifw._tensor import Tensor
 from minifw.compiler.arena import Arena, rounded
-from minifw.compiler.graph import Graph, Node, Origin, Place, Slot
+from minifw.compiler.graph import Graph, Node
 from minifw.compiler.ordering import waits_of
+from minifw.compiler.places import Origin, Place, Slot
 from minifw.core.backend import Backend, Launch, Plan
 from minifw.core.dtypes import Array
 from minifw.core.storage import Storage

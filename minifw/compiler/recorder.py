@@ -7,9 +7,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from minifw.compiler.backward import History
-from minifw.compiler.graph import Slot
 from minifw.compiler.guards import Guard, Guards, entry_of
-from minifw.compiler.passes import run_late_passes, run_pattern_passes
+from minifw.compiler.places import Slot
 from minifw.compiler.program import Program
 from minifw.compiler.recording import (
     UNCHANGED,
@@ -34,7 +33,7 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
         guard.holder[guard.key] = guard.expected
     graph.results.update(trace.place_of(x).slot for x in trace.made + trace.grads_at_exit())
 
-    run_pattern_passes(tracer)
+    tracer.passes.run_patterns(tracer)
     edges, argument_edges = trace.edges(), [disguise.edge for disguise in trace.disguises]
     history = History(tracer, edges, argument_edges, compile_backward) if edges else None
     saved = history.slots if history else set()
@@ -52,8 +51,8 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
     return Recording(
         key=trace.arguments.key,
         held=trace.arguments.objects,
-        guards=Guards(guards),
-        report=tracer.report,
+        guards=Guards(guards + tracer.constants.guards),
+        report=tracer.passes.report,
         program=program,
         arguments=arguments,
         counted=tracer.counted,
@@ -65,7 +64,7 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
 
 def _optimise(tracer: Tracer) -> None:
     counts = {slot: slot.writes.watched for slot in list(tracer.slots.values())}
-    run_late_passes(tracer)
+    tracer.passes.run_late(tracer)
     for slot, count in counts.items():  # expanding a definition writes nothing new
         slot.writes.watched = count
 

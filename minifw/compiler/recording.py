@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minifw._tensor import Tensor
-from minifw.compiler.graph import Origin, Place, Slot
 from minifw.compiler.guards import Guards
-from minifw.compiler.passes import Report
+from minifw.compiler.passes.base import Report
+from minifw.compiler.places import Origin, Place, Slot
 from minifw.compiler.program import Program
 from minifw.compiler.trees import Structure, unflatten
 from minifw.core.backend import ALIGNMENT
@@ -168,7 +168,9 @@ class Recording:
             slot, layout, offset = place
             if slot.origin is Origin.ARGUMENT:
                 given = tensors[self.arguments[slot]]
-                offset = given._offset + place.byte // layout.dtype.itemsize
+                offset = (
+                    given._offset * given.dtype.itemsize + place.byte
+                ) // layout.dtype.itemsize
                 return wrap(given._storage, layout, offset)
             if slot not in storages:
                 storages[slot] = slot.storage or (copied(slot) if copies else program.storage(slot))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import sys
@@ -16,8 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minifw._tensor import Tensor
-from minifw.compiler.graph import Graph, Node, Origin, Place, Position, Slot, WeakEdge
-from minifw.compiler.passes import Report, run_pattern_passes
+from minifw.compiler.constants import Constants
+from minifw.compiler.graph import Graph, Node, Position, WeakEdge
+from minifw.compiler.passes.pipeline import Pipeline
+from minifw.compiler.places import Origin, Place, Slot
 from minifw.core import dtypes, host
 from minifw.core.backend import Backend
 from minifw.core.dtypes import Array
@@ -25,9 +28,10 @@ from minifw.core.generator import Generator
 from minifw.core.layout import Layout
 from minifw.core.op import Op
 from minifw.core.state import Mode, state, untraced
-from minifw.core.storage import Storage
+from minifw.core.storage import Storage, Writes
 from minifw.core.tape import Edge, Leaf, Record, next_sequence
 from minifw.core.tensor_base import wrap
+from minifw.ops.elementwise import Elementwise
 
 _PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"  # its models count as users' code
 
@@ -40,9 +44,10 @@ class GradAtEntry(NamedTuple):
 class Tracer:
     """One that `owns_history` traces the backward of an earlier trace, whose records it may run."""
 
-    def __init__(self, *, fullgraph: bool, owns_history: bool = False) -> None:
+    def __init__(self, passes: Pipeline, *, fullgraph: bool, owns_history: bool = False) -> None:
         self.graph = Graph()
-        self.report = Report()
+        self.passes = passes
+        self.constants = Constants(self.graph)
         self.backend: Backend | None = None
         self.slots: weakref.WeakKeyDictionary[Storage, Slot] = weakref.WeakKeyDictionary()
         self.feeds: dict[Slot, Callable[[], Array]] = {}
@@ -55,6 +60,7 @@ class Tracer:
         self.first_sequence = next_sequence()  # older records are foreign
         self._fullgraph = fullgraph
         self._positions: Iterator[Position] = ((index,) for index in itertools.count())
+        self._insertion: tuple[str, list[Node]] | None = None  # see `recording_at`
         self._keys: dict[Generator, Tensor] = {}
         self._samples: dict[Slot, Array] = {}  # what each feed held when the step asked for it
 
@@ -86,14 +92,16 @@ class Tracer:
         self.slots[storage], storage.writes = slot, slot.writes
 
     @contextlib.contextmanager
-    def replacing(self, node: Node) -> Iterator[None]:
-        """Remove `node`, and record ops in its place."""
-        self.graph.remove(node)
-        ordinary = self._positions
+    def recording_at(self, node: Node) -> Iterator[list[Node]]:
+        """Record ops right after `node`, as if its line had called them, and list their nodes."""
+        ordinary = self._positions, self._insertion
         self._positions = ((*node.position, index) for index in itertools.count())
-        with Mode(tracer=self, grad_enabled=node.grad_enabled, autocast={}):
-            yield
-        self._positions = ordinary
+        self._insertion = node.line, []
+        try:
+            with Mode(tracer=self, grad_enabled=node.grad_enabled, autocast={}):
+                yield self._insertion[1]
+        finally:
+            self._positions, self._insertion = ordinary
 
     # What core calls: see `core.state.Tracer`
 
@@ -110,14 +118,20 @@ class Tracer:
         settings: Mapping[str, Any],
         record: Record | None,
     ) -> None:
-        reads, writes = list(map(self.place_of, inputs)), list(map(self.place_of, outputs))
-        node = Node(op, reads, writes, settings, next(self._positions), user_line())
-        if self._stays_on(node.writes[0].slot.backend):
-            node.grad_enabled = state.grad_enabled
-            node.input_edges = list(map(_weak_edge, inputs))
-            node.output_edge = _weak_edge(outputs[0])
-            self.graph.add(node)
-            self.counted.update(self.slot_of(x._storage) for x in outputs if _is_watched(x))
+        if not self._stays_on(next(x for x in outputs if x is not None)._storage.backend):
+            return
+        reads = list(map(self.place_of, inputs))
+        if isinstance(op, Elementwise):
+            self._renew_if_overwritten(outputs[0])
+        line, inserted = self._insertion or (user_line(), [])
+        writes = list(map(self.place_of, outputs))
+        node = Node(op, reads, writes, settings, next(self._positions), line)
+        node.grad_enabled = state.grad_enabled
+        node.input_edges = list(map(_weak_edge, inputs))
+        node.tape = weakref.ref(record) if record else None
+        self.graph.add(node)
+        inserted.append(node)
+        self.counted.update(self.slot_of(x._storage) for x in outputs if _is_watched(x))
 
     def feed(self, backend: Backend, read: Callable[[], Array]) -> Tensor:
         if not self._stays_on(backend):
@@ -153,7 +167,7 @@ class Tracer:
         if any(record.edges and record.sequence < self.first_sequence for record in records):
             self.interrupt("backward reaches history that was recorded before the call")
         elif not self._writes_under_two_names():
-            run_pattern_passes(self, records, watched)
+            self.passes.run_patterns(self, records, watched)
 
     def interrupt(self, reason: str) -> None:
         self.interruption = f"{reason}, at {user_line()}"
@@ -161,6 +175,18 @@ class Tracer:
             raise RuntimeError(f"compile(fullgraph=True) cannot trace: {self.interruption}.")
         state.tracer = None
         self.run_eagerly()
+
+    def _renew_if_overwritten(self, target: Tensor) -> None:
+        """A write to all of an intermediate, such as `+=`, makes a new value in a new slot.
+
+        Every alias shares the Storage, and so moves with it.
+        """
+        place = self.place_of(target)
+        old = place.slot
+        is_whole = old.origin is Origin.STEP and place.fills_slot
+        if is_whole and self.graph.writers[old] and _is_watched(target):
+            self.slots[target._storage] = dataclasses.replace(old)
+            old.writes = Writes()
 
     def _fed(self, backend: Backend, layout: Layout, read: Callable[[], Array]) -> Tensor:
         storage = self.new_storage(backend, layout.nbytes, Origin.FEED)

@@ -9,9 +9,9 @@ from typing import Any
 
 from minifw._tensor import Tensor
 from minifw.compiler.arguments import Arguments, Disguise, current_modes
-from minifw.compiler.graph import Origin, Place, Slot
 from minifw.compiler.guards import ATOMS, Guard, entry_of
 from minifw.compiler.names import CodeThatRan
+from minifw.compiler.places import Origin, Place, Slot
 from minifw.compiler.reach import Reach
 from minifw.compiler.tracer import Tracer
 from minifw.compiler.trees import Structure, classes_in, flatten

@@ -71,7 +71,7 @@ def test_it_learns_and_sample_continues_the_text(train, command):
     assert command("sample", "run", *flags).out == "the café 猫 sa\n"
 
 
-@pytest.mark.parametrize(("accumulation", "traces"), [(1, [1, 1, 1]), (3, [2, 1, 1, 1])])
+@pytest.mark.parametrize(("accumulation", "traces"), [(1, [1, 1]), (3, [2, 1, 1])])
 def test_validating_and_saving_cause_no_new_traces(accumulation, traces, train, monkeypatch):
     """Accumulating takes two: the first batch creates the gradients that the others add to."""
     compile, compiled = minifw.compile, []

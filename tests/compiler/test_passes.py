@@ -1,44 +1,11 @@
 """Each pass fires where it should, holds back where it must, and changes no value or gradient."""
 
-import types
-
 import pytest
 
 import minifw
-from minifw import nn
-from minifw.autograd import grad
 from minifw.nn import functional as F
-from tests.compiler.twins import check, grads, mlp, randn
-
-PATTERNS = "add_norm", "bias_dropout_add", "bias_act_dropout"
-
-
-def fused(stats):
-    return {name: stats[name] for name in PATTERNS if stats[name]}
-
-
-def trained(body, device="cpu", *, whole_step=True, **closeness):
-    """Check `body(x, m)` and its gradients. It returns a (4, 8) tensor, and then anything."""
-
-    def scenario(compile):
-        layers = nn.ModuleDict({"linear": nn.Linear(8, 8), "norm": nn.LayerNorm(8)}).to(device)
-        m = types.SimpleNamespace(linear=layers["linear"], norm=layers["norm"])
-        m.bias, m.upstream = m.linear.bias, randn(4, 8, device=device, seed=9)
-        forward = (lambda x: body(x, m)) if whole_step else compile(lambda x: body(x, m))
-
-        def step(x):
-            layers.zero_grad()
-            result = forward(x)
-            y, *rest = result if isinstance(result, tuple) else [result]
-            y.backward(m.upstream)
-            return y.detach(), [each.detach() for each in rest]
-
-        step = compile(step) if whole_step else step
-        for i in range(3):
-            x = randn(4, 8, device=device, seed=i, requires_grad=True)
-            yield step(x), x.grad, grads(layers)
-
-    return check(scenario, traces=1, **closeness)
+from tests.compiler.patterns import HOLDS_BACK, another_user, fused, near_misses, trained
+from tests.compiler.twins import check, mlp, randn
 
 
 def drop(x):
@@ -56,6 +23,10 @@ FUSES = {
     "no bias": (lambda x, m: x + drop(x), "bias_dropout_add"),
     "gelu": (lambda x, m: F.gelu(m.linear(x), approximate="tanh"), "bias_act_dropout"),
     "relu": (lambda x, m: drop(F.relu(x + m.bias)), "bias_act_dropout"),
+    "relu in place": (lambda x, m: drop(F.relu(m.linear(x), inplace=True)), "bias_act_dropout"),
+    "added in place": (lambda x, m: m.norm(drop(m.linear(x)).add_(x)), "add_norm"),
+    "sum used sooner": (lambda x, m: (h := x + m.linear(x)).sin() * m.norm(h), "add_norm"),
+    "rows regrouped": (lambda x, m: x + m.linear(x.view(2, 2, 8)).view(4, 8), "bias_dropout_add"),
     "silu": (lambda x, m: drop(F.silu(x)), "bias_act_dropout"),
 }
 
@@ -77,75 +48,6 @@ def test_a_pattern_fuses_when_backward_is_left_to_the_caller(case):
     assert fused(trained(body, whole_step=False).fusion_stats) == {name: 1}
 
 
-def another_user(z, tail):
-    return tail(z) * z
-
-
-def written_through_an_alias(z, tail):
-    z[0].mul_(2)
-    return tail(z)
-
-
-def written_through_data(z, tail):
-    z.data.mul_(2)
-    return tail(z)
-
-
-def detached(z, tail):
-    return tail(z.detach().requires_grad_())
-
-
-def hooked(z, tail):
-    z.register_hook(lambda g: g * 2)
-    return tail(z)
-
-
-def retained(z, tail):
-    z.retain_grad()
-    (y := tail(z)).square().sum().backward()
-    return y.detach().requires_grad_(), z.grad
-
-
-def differentiated(z, tail):
-    (found,) = grad((y := tail(z)).square().sum(), z)
-    return y.detach().requires_grad_(), found
-
-
-def graph_retained(z, tail):
-    (y := tail(z)).square().sum().backward(retain_graph=True)
-    return y, *grad(y.sum(), z, retain_graph=True)
-
-
-def twice_differentiated(z, tail):
-    (found,) = grad(tail(z).square().sum(), z, create_graph=True)
-    return found
-
-
-def finished_under_no_grad(z, tail):
-    with minifw.no_grad():
-        y = tail(z)
-    return y.requires_grad_()
-
-
-def viewed(z, tail):
-    return tail(z.view(8, 4).t())
-
-
-HOLDS_BACK = {
-    another_user: "another user",
-    written_through_an_alias: "written in place",
-    written_through_data: "written in place",
-    detached: "detached",
-    hooked: "a hook",
-    retained: "a hook",
-    differentiated: "autograd.grad",
-    graph_retained: "retain_graph",
-    twice_differentiated: "retain_graph",
-    finished_under_no_grad: None,
-    viewed: None,
-}
-
-
 @pytest.mark.parametrize("meddle", HOLDS_BACK)
 @pytest.mark.parametrize("tail", ["activation", "add", "norm"])
 def test_a_pattern_holds_back(meddle, tail):
@@ -159,7 +61,7 @@ def test_a_pattern_holds_back(meddle, tail):
         assert fused(compiled.fusion_stats) == {"add_norm": 1}
     else:
         assert fused(compiled.fusion_stats) == {}
-        assert (HOLDS_BACK[meddle] or "") in compiled.explain().partition("Near misses")[2]
+        assert (HOLDS_BACK[meddle] or "") in near_misses(compiled)
 
 
 def test_a_value_that_was_fused_away_still_serves_a_later_user():
@@ -175,7 +77,7 @@ def test_a_pattern_does_not_read_an_input_after_it_was_written():
     def body(x, m):
         h = x * 2
         z = h + m.bias
-        h.add_(1)
+        h[0].add_(1)
         return F.gelu(z) * h
 
     assert fused(trained(body).fusion_stats) == {}
@@ -209,7 +111,8 @@ def test_dead_code_goes_but_writes_that_outlive_the_step_stay(device):
     [
         (lambda x: x.exp() + x.exp(), 1),
         (lambda x: x.exp() + x.add_(1).exp(), 0),
-        (lambda x: x.exp().add_(1) + x.exp(), 0),
+        (lambda x: x.exp().add_(1) + x.exp(), 1),  # a write to all of it makes a new value
+        (lambda x: x.exp()[0].add_(1) + x.exp(), 0),
         (lambda x: (x.exp(), x.exp()), 0),
         (lambda x: 1 / (x * 0.0) - 1 / (x * -0.0), 0),
         (lambda x: minifw.rand_like(x) - minifw.rand_like(x), 0),
@@ -221,7 +124,7 @@ def test_common_subexpressions(function, count):
 
 def overwritten_before_the_norm(x):
     wide = (half := x.bfloat16()).float()
-    half.zero_()
+    half[0].zero_()
     return F.layer_norm(wide, [8]), half
 
 

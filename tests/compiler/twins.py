@@ -63,11 +63,11 @@ def check(scenario, *, traces=None, eager_calls=0, warns=None, **closeness):
     """
     compiled = []
 
-    def compile(function):
-        compiled.append(minifw.compile(function))
+    def compile(function, **options):
+        compiled.append(minifw.compile(function, **options))
         return compiled[-1]
 
-    expected = _run(scenario, lambda function: function)
+    expected = _run(scenario, lambda function, **options: function)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         actual = _run(scenario, compile)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from minifw.compiler.graph import Graph
+from minifw.compiler.graph import Graph, Node
 from minifw.core.backend import Backend
+
+if TYPE_CHECKING:
+    from minifw.compiler.passes.matching import Match
 
 
 @dataclass
@@ -14,15 +19,31 @@ class Report:
     near_misses: list[str] = field(default_factory=list)
 
 
-class Pass:
+class BasePass:
     name: str
-    kernel: str | None = None  # the kernel without which the pass gains nothing
+    devices: Collection[str] = ("cpu", "cuda")
+    _kernel: str | None = None  # the kernel without which the pass gains nothing
 
-    def suits(self, backend: Backend) -> bool:
-        return self.kernel is None or self.kernel in backend.planners
+    def _suits(self, backend: Backend) -> bool:
+        has_kernel = self._kernel is None or self._kernel in backend.planners
+        return has_kernel and backend.device.type in self.devices
 
 
-class LatePass(Pass):
+class Pass(BasePass):
+    """Finds a pattern among a step's ops, before their backward is traced.
+
+    A subclass sets `name`, and `devices` if it suits only some.
+    """
+
+    def rewrite(self, node: Node, match: Match) -> bool:
+        """Fuse the pattern that ends at `node`, and say whether there was one.
+
+        It is asked of each node, from the last to the first, so that a match is as long as can be.
+        """
+        raise NotImplementedError
+
+
+class LatePass(BasePass):
     """Runs on the whole step, after backward has been traced."""
 
     def run(self, graph: Graph) -> int:

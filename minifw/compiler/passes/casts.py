@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from minifw.compiler.graph import Graph, Node, Origin, Place
+from minifw.compiler.graph import Graph, Node
 from minifw.compiler.passes.base import LatePass
+from minifw.compiler.places import Origin, Place
 from minifw.core import dtypes
 from minifw.ops.elementwise import COPY
 from minifw.ops.multi_tensor import COPY_ALL
@@ -49,7 +50,7 @@ class WeightCasts(LatePass):
     """Autocast's casts of all the weights become one kernel."""
 
     name = "weight_casts"
-    kernel = "copy_all"
+    _kernel = "copy_all"
 
     def run(self, graph: Graph) -> int:
         groups: dict[Any, list[Node]] = {}
@@ -58,8 +59,13 @@ class WeightCasts(LatePass):
             if source is None or source.slot.origin is not Origin.OUTSIDE or not source.is_aligned:
                 continue
             is_unchanged = all(node.position < x.position for x in graph.writers[source.slot])
-            if is_unchanged and graph.producer(target.slot) is node:
-                groups.setdefault((source.layout.dtype, target.layout.dtype), []).append(node)
+            casts = groups.setdefault((source.layout.dtype, target.layout.dtype), [])
+            if (
+                is_unchanged
+                and target.is_aligned
+                and graph.is_free(target, (*casts, node)[0], node)
+            ):
+                casts.append(node)
         merged = [casts for casts in groups.values() if len(casts) > 1]
         for casts in merged:
             for cast in casts:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from minifw.compiler.graph import Graph, Node, Place, Slot
+from minifw.compiler.graph import Graph, Node
 from minifw.compiler.passes.base import LatePass
+from minifw.compiler.places import Place, Slot
 
 
 class DeadCode(LatePass):
@@ -30,8 +31,7 @@ class CommonSubexpressions(LatePass):
         first: dict[Any, Node] = {}
         versions: Counter[Slot] = Counter()
         for node in graph:
-            is_new_value = all(graph.producer(place.slot) is node for place in node.writes)
-            if is_new_value and not node.op.heeds_bad_indices:
+            if graph.is_pure(node) and not node.op.heeds_bad_indices:
                 key = (
                     node.op,
                     # repr tells 0.0 from -0.0, and 1 from 1.0.
@@ -50,9 +50,4 @@ class CommonSubexpressions(LatePass):
     def _merge(graph: Graph, repeat: Node, original: Node) -> None:
         graph.remove(repeat)
         for old, new in zip(repeat.writes, original.writes, strict=True):
-            for reader in list(graph.readers[old.slot]):
-                inputs = [
-                    x._replace(slot=new.slot) if type(x) is Place and x.slot is old.slot else x
-                    for x in reader.inputs
-                ]
-                graph.change(reader, inputs=inputs)
+            graph.redirect(graph.readers[old.slot], old.slot, new.slot)

@@ -1,43 +1,11 @@
-"""A value that is only copied is written straight to the copy's target, in its type and strides.
-
-This is how a weight's gradient leaves its product in float32, and how the gradients of q, k and v
-land in one packed tensor.
-"""
+"""A copy is left to the kernel that makes its source, or to those that read its target."""
 
 from __future__ import annotations
 
-import operator
-
-from minifw.compiler.graph import Graph, Node, Place
+from minifw.compiler.graph import Graph, Node
 from minifw.compiler.passes.base import LatePass
-from minifw.core.layout import Layout
+from minifw.compiler.places import Place, counterpart
 from minifw.ops.elementwise import COPY, Elementwise
-
-
-def _whole_moved(made: Layout, source: Layout, target: Place) -> Place | None:
-    """Where the elements go, in the producer's own shape. `source` is a view of all of `made`."""
-    in_memory_order = target.layout.permuted(source.order).reshaped(made.permuted(made.order).shape)
-    if in_memory_order is None:
-        return None
-    placed = in_memory_order.permuted([made.order.index(dim) for dim in range(made.ndim)])
-    # The stride of a dimension of size one means nothing, so keep the producer's.
-    triples = zip(made.shape, made.strides, placed.strides, strict=True)
-    strides = tuple(old if size == 1 else new for size, old, new in triples)
-    return target._replace(layout=placed._replace(strides=strides))
-
-
-def _slice_moved(part: Place, source: Layout, target: Place) -> Place | None:
-    """The same slice of the target, if `part` is a slice of `source`."""
-    if part.layout.strides != source.strides:
-        return None
-    corner, rest = [0] * source.ndim, part.offset
-    for dim in source.order:
-        if source.shape[dim] > 1:
-            corner[dim], rest = divmod(rest, source.strides[dim])
-    if not all(map(operator.le, map(operator.add, corner, part.layout.shape), source.shape)):
-        return None
-    offset = target.offset + sum(map(operator.mul, corner, target.layout.strides))
-    return Place(target.slot, target.layout._replace(shape=part.layout.shape), offset)
 
 
 def _widens_for_elementwise(graph: Graph, source: Place, target: Place) -> bool:
@@ -49,6 +17,12 @@ def _widens_for_elementwise(graph: Graph, source: Place, target: Place) -> bool:
 
 
 class CopiesIntoProducers(LatePass):
+    """A value that is only copied is written straight to the copy's target.
+
+    This is how a weight's gradient leaves its product in float32, and how the gradients of q, k
+    and v land in one packed tensor.
+    """
+
     name = "copies_into_producers"
 
     def run(self, graph: Graph) -> int:
@@ -88,10 +62,7 @@ class CopiesIntoProducers(LatePass):
         for index, made in enumerate(writer.outputs):
             if made is None or made.slot is not source.slot:
                 continue
-            if made.fills_slot:
-                place = _whole_moved(made.layout, source.layout, target)
-            else:
-                place = _slice_moved(made, source.layout, target)
+            place = counterpart(made, source, target)
             if place is None or not place.is_aligned:
                 return None
             if place.layout.dtype is not made.layout.dtype and index in writer.retyped:
@@ -100,3 +71,36 @@ class CopiesIntoProducers(LatePass):
                 return None
             moved[index] = place
         return moved
+
+
+class CopiesIntoReaders(LatePass):
+    """A copy that only rearranges is skipped, if all its readers can read the original."""
+
+    name = "copies_into_readers"
+
+    def run(self, graph: Graph) -> int:
+        return sum(self._skip(graph, node) for node in graph if node.op is COPY and node.reads)
+
+    @staticmethod
+    def _skip(graph: Graph, copy: Node) -> bool:
+        (source,), (target,) = copy.reads, copy.writes
+        if source.layout[:2] != target.layout[:2] or source.layout.is_expanded:
+            return False
+        if not (graph.is_private(target.slot) and graph.is_pure(copy) and target.layout.numel):
+            return False
+        changes = {}
+        for reader in graph.readers[target.slot]:
+            if graph.is_written(source.slot, after=copy, until=reader):
+                return False
+            inputs = changes[reader] = list(reader.inputs)
+            for index, place in enumerate(reader.inputs):
+                if type(place) is Place and place.slot is target.slot:
+                    moved = inputs[index] = counterpart(place, target, source)
+                    if moved is None or moved.is_aligned != place.is_aligned:
+                        return False
+                    if moved.layout != place.layout and not reader.op.can_load(index, moved.layout):
+                        return False
+        graph.remove(copy)
+        for reader, inputs in changes.items():
+            graph.change(reader, inputs=inputs)
+        return True

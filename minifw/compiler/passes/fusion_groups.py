@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from minifw.compiler.graph import Graph, Node, Place
+from minifw.compiler.graph import Graph, Node
 from minifw.compiler.passes.base import LatePass
+from minifw.compiler.places import Place
 from minifw.core.formula import Formula, Operand, Step
 from minifw.ops.elementwise import FUSION_GROUP, Elementwise
 
@@ -47,11 +48,8 @@ def _fit_together(earlier: Node, node: Node) -> bool:
 
 def can_wait(graph: Graph, earlier: Node, node: Node) -> bool:
     """Whether `earlier` may run as late as `node`."""
-    for made in earlier.writes:
-        is_needed_sooner = any(x.position < node.position for x in graph.readers[made.slot])
-        if is_needed_sooner or graph.producer(made.slot) is not earlier:
-            return False
-    return not any(graph.is_written(x.slot, after=earlier, until=node) for x in earlier.reads)
+    readers = (x for made in earlier.writes for x in graph.readers[made.slot])
+    return all(x.position >= node.position for x in readers) and graph.can_wait([earlier], node)
 
 
 def _can_hurry(graph: Graph, earlier: Node, node: Node) -> bool:
@@ -65,7 +63,7 @@ def _can_hurry(graph: Graph, earlier: Node, node: Node) -> bool:
 
 class FusionGroups(LatePass):
     name = "fusion_group"
-    kernel = "map"
+    _kernel = "map"
 
     def run(self, graph: Graph) -> int:
         existing = {node for node in graph if node.op is FUSION_GROUP}

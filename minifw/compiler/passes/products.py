@@ -6,9 +6,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from minifw.compiler.graph import Graph, Node, Place
+from minifw.compiler.graph import Graph, Node
 from minifw.compiler.passes.base import LatePass
 from minifw.compiler.passes.fusion_groups import can_wait, formula_of, renumbered
+from minifw.compiler.places import Place
 from minifw.core import dtypes
 from minifw.core.formula import Formula, Operand, Step
 from minifw.core.layout import Layout
@@ -49,7 +50,7 @@ def _as_work(node: Node) -> Work | None:
 
 class ProductEpilogues(LatePass):
     name = "product_epilogue"
-    kernel = "product_map"
+    _kernel = "product_map"
 
     def run(self, graph: Graph) -> int:
         count = 0

@@ -1,0 +1,94 @@
+"""The projections that make attention's queries, keys and values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from minifw._tensor import Tensor
+from minifw.compiler.graph import Node, strong
+from minifw.compiler.passes.base import Pass
+from minifw.compiler.passes.matching import Match
+from minifw.compiler.passes.operands import behind
+from minifw.core.layout import Layout
+from minifw.ops.attention import ATTENTION, UNPACK
+from minifw.ops.elementwise import COPY
+from minifw.ops.joining import cat
+from minifw.ops.matmul import MATMUL, product
+from minifw.ops.rotary import ROTARY
+
+
+def _projection(match: Match, attention: Node, index: int) -> Node | None:
+    def fits(node: Node) -> bool:
+        return node.op in (COPY, ROTARY) or (node.op is MATMUL and node.inputs[1].layout.ndim == 2)
+
+    found = match._viewed_producer(attention, index, fits, shared=True)
+    while found is not None and found.op is not MATMUL:
+        found = match._viewed_producer(found, 0, fits, shared=True)
+    return found
+
+
+class MultiheadMatmul(Pass):
+    """Three linear layers of one input become one, whose result attention reads in slices."""
+
+    name = "multihead_matmul"
+
+    def rewrite(self, node: Node, match: Match) -> bool:
+        found = {_projection(match, node, i) for i in range(3)} if node.op is ATTENTION else set()
+        linears = sorted(filter(None, found), key=lambda linear: linear.position)
+        if len(linears) < 3:
+            return False
+        inputs = [behind(match, linear, 0) for linear in linears]
+        kinds = {
+            (x.place, strong(x.reader.input_edges[x.position]), *x.views, linear.inputs[0].layout)
+            for x, linear in zip(inputs, linears, strict=True)
+        }
+        if len(kinds) > 1 or len({linear.grad_enabled for linear in linears}) > 1:
+            return False
+        weights = [behind(match, linear, 1) for linear in linears]
+        if any(x.place.layout.numel >= linears[0].outputs[0].layout.numel for x in weights):
+            match.miss(linears[0], "it has so few rows that joining the weights would cost more")
+            return False
+
+        def fused() -> Sequence[Tensor]:
+            x = match.inputs(linears[0])[0]
+            widths = [linear.outputs[0].layout.shape[-1] for linear in linears]
+            # Joined before they are cast, so that their gradients leave the product unrounded.
+            weight = cat([each.tensor(match).t() for each in weights]).to(x.dtype)
+            biases = [match.inputs(linear)[2] for linear in linears]
+            pairs = zip(biases, widths, strict=True)
+            bias = None
+            if any(each is not None for each in biases):
+                bias = cat([x.new_zeros(width) if b is None else b for b, width in pairs])
+            *earlier, last = product(x, weight.t(), bias).split(widths, -1)
+            return last, *earlier
+
+        skipped = [x for operand in (*inputs[1:], *weights) for x in operand.skipped]
+        return match.replace([*linears, *skipped], fused, shared=linears[:-1])
+
+
+class PackedSelfAttention(Pass):
+    """q, k and v are slices of one tensor, so backward writes one packed gradient."""
+
+    name = "packed_self_attention"
+
+    def rewrite(self, node: Node, match: Match) -> bool:
+        if node.op is not ATTENTION or node.settings["packing"]:
+            return False
+        q, *others = node.inputs[:3]
+        batch, heads, positions, size = q.layout.shape
+        packing = Layout.dense(q.layout.dtype, (batch, positions, 3, heads, size))
+        parts = [(q.slot, q.layout, q.offset + shift) for _, shift in UNPACK.infer(packing)]
+        steps = zip(
+            q.layout.shape, q.layout.strides, UNPACK.infer(packing)[0][0].strides, strict=True
+        )
+        if others != parts[1:] or any(size > 1 and own != usual for size, own, usual in steps):
+            return False
+        qkv = match._whole([(node, index) for index in range(3)], q._replace(layout=packing))
+        if qkv is None:
+            return False
+
+        def fused() -> Tensor:
+            inputs = *UNPACK.all_outputs(qkv), *match.inputs(node)[3:]
+            return ATTENTION(*inputs, **{**node.settings, "packing": packing})
+
+        return match.replace([node], fused)
