@@ -65,7 +65,8 @@ def check(function, inputs, cuda, channels_last, dtype=minifw.float32):
     with launches() as counts:
         found = values_and_gradients(function, there)
     expected = values_and_gradients(function, [x.double() for x in inputs])
-    assert max(map(relative_error, found, expected)) < TOLERANCES[dtype]
+    errors = list(map(relative_error, found, expected))
+    assert max(errors) < TOLERANCES[dtype]
     for result in found[:2]:
         assert (result.movedim(1, -1) if channels_last else result).is_contiguous()
     return {file: count for file, count in counts.items() if file != "map"}
@@ -171,7 +172,7 @@ def test_cudnn_convolves_in_full_precision(shapes, settings, dtype, channels_las
     with launches() as counts:
         y = convolve(x, weight)
         minifw.autograd.grad(y, [x, weight], y.detach())
-    assert not counts, "the definition ran"
+    assert bool(counts) == (dtype is minifw.float64), "only float64 runs the definition"
 
 
 @ORDERS

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import sys
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,24 +11,11 @@ from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.attention_tiling import BACKWARD, CALL, FORWARD, KEY, STATISTICS
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
+from minifw.kernels.cuda.cudnn import handle_on_stream, library
 
 SEED_BYTES = 256  # the seed and offset head the workspace, and the rest stays aligned
 LARGEST_HEAD = 128
 LARGEST_GRID_AXIS = 65535
-_stream_lock = threading.Lock()  # the stream is set on the shared handle
-
-
-@functools.cache
-def _library(runtime: Any) -> tuple[Any, int]:
-    # The frontend imports PyTorch if it can, which takes seconds. A None entry makes that fail.
-    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
-    try:
-        cudnn = importlib.import_module("cudnn")
-    finally:
-        if hidden:
-            del sys.modules["torch"]
-    _ = runtime.stream
-    return cudnn, cudnn.create_handle()
 
 
 class Graph:
@@ -39,13 +23,13 @@ class Graph:
 
     def __init__(self, backend: CudaBackend, layouts: Sequence[Any], settings: Mapping[str, Any]):
         self.backend, self.layouts = backend, layouts
-        self.cudnn, self.handle = _library(backend.runtime)
+        self.cudnn, handle = library(backend.runtime)
         types = self.types = self.cudnn.data_type
         self.graph = self.cudnn.pygraph(
             io_data_type=types.HALF if layouts[0].dtype is dtypes.float16 else types.BFLOAT16,
             intermediate_data_type=types.FLOAT,
             compute_data_type=types.FLOAT,
-            handle=self.handle,
+            handle=handle,
         )
         self.positions: list[int] = []
         self.options = {"attn_scale": settings["scale"], "use_causal_mask": settings["causal"]}
@@ -85,10 +69,8 @@ class Graph:
         if self.seeder:
             self.seeder(1, arguments[KEY], arguments[CALL], workspace)
             pointers.update(zip(self.seed_uids, (workspace, workspace + 8), strict=True))
-        runtime: Any = self.backend.runtime
-        with _stream_lock:
-            self.cudnn.set_stream(handle=self.handle, stream=runtime.stream)
-            self.graph.execute(pointers, workspace + SEED_BYTES, self.handle)
+        with handle_on_stream(self.backend.runtime) as handle:
+            self.graph.execute(pointers, workspace + SEED_BYTES, handle)
 
 
 @functools.lru_cache(256)

@@ -14,20 +14,15 @@ from typing import Any
 from minifw.core import dtypes
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout, channels_last_order
-from minifw.kernels.cache import cached
-from minifw.kernels.cuda.backend import CudaBackend, Task
-from minifw.kernels.cuda.cudnn_attention import _library, _stream_lock
+from minifw.kernels.cuda.backend import CudaBackend
+from minifw.kernels.cuda.cudnn import handle_on_stream, library
+from minifw.kernels.cuda.tuning import fastest
 from minifw.kernels.shaping import tensors_of
 
 SUGGESTIONS = 12
 SMALLEST_WORKSPACE = 32 << 20  # the room that a timed engine has, unless the first needs more
-TIMED_LAUNCHES, TIMED_ROUNDS = 2, 3
-DATA_TYPES = {
-    dtypes.float16: "HALF",
-    dtypes.bfloat16: "BFLOAT16",
-    dtypes.float32: "FLOAT",
-    dtypes.float64: "DOUBLE",
-}
+# Not float64: the frontend hands cuDNN a float32 alpha and beta, where it then needs float64 ones.
+DATA_TYPES = {dtypes.float16: "HALF", dtypes.bfloat16: "BFLOAT16", dtypes.float32: "FLOAT"}
 # Engines with these notes round more than a plain sum does, or differently from run to run.
 REFUSED_NOTES = [
     "DOWN_CONVERT_INPUTS",
@@ -43,14 +38,13 @@ class Convolution:
 
     def __init__(self, runtime: Any, node: str, layouts: Sequence[Layout], geometry: Any) -> None:
         self.runtime, element = runtime, layouts[0].dtype
-        self.cudnn, self.handle = cudnn, _ = _library(runtime)
+        self.cudnn, _ = cudnn, handle = library(runtime)
         self.key = repr((node, element, geometry, runtime.name, cudnn.backend_version()))
-        value = getattr(cudnn.data_type, DATA_TYPES[dtypes.widened(element)])
         graph = self.graph = cudnn.pygraph(
             io_data_type=getattr(cudnn.data_type, DATA_TYPES[element]),
-            intermediate_data_type=value,
-            compute_data_type=value,
-            handle=self.handle,
+            intermediate_data_type=cudnn.data_type.FLOAT,
+            compute_data_type=cudnn.data_type.FLOAT,
+            handle=handle,
         )
         first, second = (
             graph.tensor(x.shape, x.strides, uid=uid) for uid, x in enumerate(layouts[:2], 1)
@@ -88,38 +82,30 @@ class Convolution:
     def launch(self, arguments: Sequence[Any]) -> None:
         *tensors, workspace = arguments
         pointers = dict(enumerate(tensors, 1))
-        with _stream_lock:
-            self.cudnn.set_stream(handle=self.handle, stream=self.runtime.stream)
-            self.graph.execute_plan_at_index(pointers, workspace, self.choice, self.handle)
+        with handle_on_stream(self.runtime) as handle:
+            self.graph.execute_plan_at_index(pointers, workspace, self.choice, handle)
 
     def tune(self, arguments: Sequence[Any]) -> None:
-        def time_of(choice: int) -> float:
+        def launch(choice: int) -> None:
             self.choice = choice
-
-            def launches() -> None:
-                for _ in range(TIMED_LAUNCHES):
-                    self.launch(arguments)
-
-            replay = self.runtime.capture([Task(launches)])
-            replay()
-            return float(min(self.runtime.milliseconds(replay) for _ in range(TIMED_ROUNDS)))
-
-        def fastest() -> bytes:
-            return b"%d" % min(itertools.islice(self._engines(), SUGGESTIONS), key=time_of)
+            self.launch(arguments)
 
         if not self.is_tuned:
-            self.choice, self.is_tuned = int(cached("convolutions", self.key, fastest)), True
+            engines = itertools.islice(self._engines(), SUGGESTIONS)
+            self.choice = fastest(self.runtime, "convolutions", self.key, engines, launch)
+            self.is_tuned = True
             self.graph.build_plan_at_index(self.choice)
 
 
 def plan_convolution(backend: CudaBackend, signature: Signature, *, node: str) -> Plan | None:
     geometry, tensors = signature.settings["geometry"], tensors_of(signature)
-    if not (backend.runtime.has_libraries and signature.aligned and all(x.numel for x in tensors)):
+    is_suitable = all(x.numel and x.dtype in DATA_TYPES for x in tensors)
+    if not (backend.runtime.has_libraries and signature.aligned and is_suitable):
         return None
     # cuDNN tells the order from the strides, so those of size-one dimensions must follow it too.
     order = channels_last_order(4) if geometry.channels_last else None
     layouts = [Layout.dense(x.dtype, x.shape, order) for x in tensors]
-    cudnn, _ = _library(backend.runtime)
+    cudnn, _ = library(backend.runtime)
     try:
         return Convolution(backend.runtime, node, layouts, geometry).plan()
     except cudnn.cudnnGraphNotSupportedError:

@@ -19,12 +19,11 @@ import numpy as np
 from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT, Plan, Signature
 from minifw.core.layout import Layout
-from minifw.kernels.cache import cached
-from minifw.kernels.cuda.backend import CudaBackend, Task
+from minifw.kernels.cuda.backend import CudaBackend
+from minifw.kernels.cuda.tuning import fastest
 
 SUGGESTIONS = 8
 WORKSPACE_BYTES = 32 << 20  # what the cuBLAS manual recommends for Hopper
-TIMED_LAUNCHES, TIMED_ROUNDS = 4, 3
 # From library_types.h and cublas_api.h.
 DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
 COMPUTE_TYPES = {dtypes.float32: 68, dtypes.float64: 70}
@@ -130,22 +129,14 @@ class Product:
             )
 
     def tune(self, arguments: Sequence[Any]) -> None:
-        def time_of(choice: int) -> float:
+        def launch(choice: int) -> None:
             self.choice = choice
-
-            def launches() -> None:
-                for _ in range(TIMED_LAUNCHES):
-                    self.launch(arguments)
-
-            # In a graph, or the host's time per launch would hide the GPU's.
-            replay = self.runtime.capture([Task(launches)])
-            replay()
-            return float(min(self.runtime.milliseconds(replay) for _ in range(TIMED_ROUNDS)))
+            self.launch(arguments)
 
         if self.count > 1 and not self.is_tuned:
             key = f"{self.key} {self.lt.get_version()} {self.count}"
-            fastest = cached("products", key, lambda: bytes([min(range(self.count), key=time_of)]))
-            self.choice, self.is_tuned = fastest[0], True
+            self.choice = fastest(self.runtime, "products", key, range(self.count), launch)
+            self.is_tuned = True
 
 
 def blas_operands(signature: Signature) -> list[Layout] | None:
