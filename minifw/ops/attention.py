@@ -285,6 +285,12 @@ def attend(
     if mask is not None:
         mask = _in_four_dimensions(mask, leading, groups)
         mask = _dense_copy(mask) if mask._pointer % ALIGNMENT else mask
+    # Such a call may be a step of generation. One with dropout must draw the mask that it would
+    # with a gradient, since checkpointing runs it both ways.
+    is_taped = state.grad_enabled and any(
+        x is not None and x.requires_grad for x in (q, k, v, mask)
+    )
+    is_one_off = state.tracer is None and not is_taped and not p
     out = ATTENTION(
         *map(prepared, (q, k, v)),
         *(mask, key, call, spans),
@@ -294,6 +300,7 @@ def attend(
         groups=groups,
         blind_is_nan=blind_is_nan,
         any_draws=any_draws,
+        is_one_off=is_one_off,
         packing=packing,
     )
     return out if len(leading) == 2 else out.contiguous().view(*leading, *out.shape[2:])

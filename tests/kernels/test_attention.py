@@ -8,6 +8,8 @@ import pytest
 import minifw
 from minifw import bfloat16, float16, float32, float64
 from minifw.core.backend import backend_for
+from minifw.core.op import find_plan
+from minifw.kernels.cuda import cudnn_attention
 from minifw.nn import functional as F
 from minifw.ops.attention import attend
 from minifw.ops.dropout import dropout_draw
@@ -236,6 +238,22 @@ def test_a_single_key_takes_all_the_weight(cuda):
 
 def test_large_scores_do_not_overflow(cuda):
     assert errors(cuda, (1, 1, 70, 16), 70, spread=30, is_causal=True)[0] < 2
+
+
+@pytest.mark.parametrize("use", ["generating", "frozen", "training", "dropping", "compiled"])
+def test_a_growing_context_builds_no_cudnn_graph(cuda, use, monkeypatch):
+    asked = []
+    monkeypatch.setattr(cudnn_attention, "accepts", lambda *question: asked.append(question))
+    find_plan.cache_clear()
+    x = minifw.randn(1, 1, 3, 80).bfloat16().to(cuda).requires_grad_(use != "frozen")
+
+    def attention(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5 * (use == "dropping"))
+
+    with minifw.set_grad_enabled(use in ("frozen", "training")):
+        (minifw.compile(attention) if use == "compiled" else attention)(x)
+    find_plan.cache_clear()
+    assert bool(asked) == (use not in ("generating", "frozen"))
 
 
 @pytest.mark.gpu

@@ -38,6 +38,8 @@ def _goes_to_cudnn(backend: CudaBackend, signature: Signature) -> bool:
         return False
     if tiling.is_empty or (_is_short(tiling) and _fits_one_block(tiling)):
         return False
+    if signature.settings.get("is_one_off") and tiling.fits:
+        return False  # cuDNN would build a graph for each new length
     return cudnn_attention.accepts(backend, signature)
 
 
