@@ -22,7 +22,9 @@ from minifw.kernels.cuda.shaping import (
 from minifw.kernels.shaping import ceil_div, tensors_of
 
 UNROLL = 4
-BLOCKS_PER_MULTIPROCESSOR = 4
+# The blocks that a multiprocessor holds at once. A grid of one such wave moves through memory as a
+# single front, so the next kernel knows which end is in the L2 cache.
+RESIDENT_BLOCKS = {"channel_moments": 4, "batch_norm_forward": 3, "batch_norm_backward": 2}
 ROW_BYTES = 128  # what a block's lanes read side by side; more would make more partial sums
 OPERANDS = ("X", "Weight", "Bias", "Residual", "Mean", "Variance")
 
@@ -30,8 +32,8 @@ OPERANDS = ("X", "Weight", "Bias", "Residual", "Mean", "Variance")
 class Walk:
     """How a grid covers the images among a signature's tensors: see channels.cuh."""
 
-    def __init__(self, backend: CudaBackend, signature: Signature) -> None:
-        self.backend, tensors = backend, tensors_of(signature)
+    def __init__(self, backend: CudaBackend, signature: Signature, file: str) -> None:
+        self.backend, self.file, tensors = backend, file, tensors_of(signature)
         x, self.value = tensors[0], value_type(*tensors)
         self.channels = x.shape[1]
         self.count = x.numel // self.channels
@@ -45,7 +47,7 @@ class Walk:
         widest = 1 if planar else min(WARP, ROW_BYTES // (vector * x.dtype.itemsize))
         lanes = min(next_power_of_two(columns), widest)
         tiles, chunks = ceil_div(columns, lanes), ceil_div(positions, THREADS // lanes * UNROLL)
-        blocks = BLOCKS_PER_MULTIPROCESSOR * backend.runtime.multiprocessors
+        blocks = RESIDENT_BLOCKS[file] * backend.runtime.multiprocessors
         # Just over one wave would take as long as two, so many tiles are cut into several waves.
         parts = blocks // tiles if 8 * tiles <= blocks else ceil_div(4 * blocks, tiles)
         self.grid = tiles, min(parts, chunks)
@@ -60,9 +62,16 @@ class Walk:
         alike = all(x.is_contiguous for x in images) or all(x.is_channels_last for x in images)
         return alike and images[0].numel > 0 and all(x.is_dense for x in tensors)
 
-    def kernel(self, file: str, **constants: Any) -> Kernel:
+    def kernel(self, **constants: Any) -> Kernel:
         shared: dict[str, Any] = {"Value": self.value, "UNROLL": UNROLL, **self._constants}
-        return Kernel(self.backend, file, THREADS, **shared, **constants)
+        return Kernel(
+            self.backend,
+            self.file,
+            THREADS,
+            BLOCKS=RESIDENT_BLOCKS[self.file],
+            **shared,
+            **constants,
+        )
 
     def totals(self, first: Any, second: Any, *, welford: bool, keep: bool = False) -> Any:
         """A function that merges partials, given the pointers of channel_totals.cu."""
@@ -79,8 +88,8 @@ class Walk:
 def plan_moments(backend: CudaBackend, signature: Signature, *, welford: bool) -> Plan | None:
     if not Walk.takes(signature):
         return None
-    walk = Walk(backend, signature)
-    kernel = walk.kernel("channel_moments", X=signature.inputs[0], WELFORD=welford)
+    walk = Walk(backend, signature, "channel_moments")
+    kernel = walk.kernel(X=signature.inputs[0], WELFORD=welford)
     finish = walk.totals(*signature.outputs, welford=welford)
 
     def launch(arguments: Sequence[Any]) -> None:
@@ -94,9 +103,8 @@ def plan_moments(backend: CudaBackend, signature: Signature, *, welford: bool) -
 def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
     if not Walk.takes(signature):
         return None
-    walk, eps = Walk(backend, signature), signature.settings["eps"]
+    walk, eps = Walk(backend, signature, "batch_norm_forward"), signature.settings["eps"]
     kernel = walk.kernel(
-        "batch_norm_forward",
         **dict(zip(OPERANDS, signature.inputs, strict=True)),
         Out=signature.outputs[0],
         ACTIVATION=signature.settings["activation"],
@@ -107,7 +115,7 @@ def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
 def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
     if not Walk.takes(signature):
         return None
-    walk, settings = Walk(backend, signature), signature.settings
+    walk, settings = Walk(backend, signature, "batch_norm_backward"), signature.settings
     grad, other_grad, *operands, out = signature.inputs
     grad_x, grad_weight, grad_bias, grad_residual = signature.outputs
     twice = bool(settings["training"] and grad_x)
@@ -125,7 +133,7 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
         "ACTIVATION_BACKWARD": settings["activation_backward"],
         "SLOPE_FROM_OUTPUT": settings["slope_from_output"],
     }
-    first = walk.kernel("batch_norm_backward", **constants)
+    first = walk.kernel(**constants)
     finish = sums and walk.totals(grad_bias, grad_weight, welford=False, keep=twice)
 
     # The residual's gradient has passed the activation, so the second launch reads one tensor less.
@@ -133,7 +141,7 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
     if rereads:
         constants.update(OtherGrad=None, Out=None, Residual=None, ACTIVATION_BACKWARD="grad")
     constants.update(Totals=walk.value, GradX=grad_x, GradResidual=None, SUMS=False)
-    second = walk.kernel("batch_norm_backward", **constants) if twice else None
+    second = walk.kernel(**constants) if twice else None
     total_bytes = ceil_div(walk.channels * walk.value.itemsize, ALIGNMENT) * ALIGNMENT
     eps, shape = settings["eps"], (1 / walk.count, *walk.fields)
 

@@ -29,7 +29,7 @@ struct Found {
 
 INLINE Value through_activation(Value grad, Value x) { return ACTIVATION_BACKWARD; }
 
-KERNEL(THREADS, 2) {
+KERNEL(THREADS, BLOCKS) {
   const Affine affine(args.given, args.shape);
   Values shift = args.shape.spread(args.bias_totals), slope = args.shape.spread(args.weight_totals);
   EACH(i, VECTOR) {

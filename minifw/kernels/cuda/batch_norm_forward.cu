@@ -17,7 +17,7 @@ struct Found {
   Values x, residual;
 };
 
-KERNEL(THREADS, 2) {
+KERNEL(THREADS, BLOCKS) {
   const Affine affine(args.given, args.shape);
   const auto read = [&](Index at) {
     return Found{load<Value, VECTOR>(args.given.x + at),

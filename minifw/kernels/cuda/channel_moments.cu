@@ -14,7 +14,7 @@ struct Args {
   Channels shape;
 };
 
-KERNEL(THREADS, 4) {
+KERNEL(THREADS, BLOCKS) {
   Tally<VECTOR> tally = {};
   const auto read = [&](Index at) { return load<Value, VECTOR>(args.x + at); };
   args.shape.walk<true>(read, [&](Index, const Values& x) {
