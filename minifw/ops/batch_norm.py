@@ -20,7 +20,7 @@ from minifw.core.backend import Signature
 from minifw.core.layout import Layout
 from minifw.core.op import Op
 from minifw.core.state import state
-from minifw.core.tape import Edge, Gradients
+from minifw.core.tape import Edge, Gradients, Record
 from minifw.ops.activations import ACTIVATIONS
 from minifw.ops.dropout import Wanted, packed, wanted_types
 from minifw.ops.elementwise import Elementwise, TensorLike, floating, widen
@@ -151,16 +151,18 @@ class BatchNorm(_ChannelKernel):
         inputs: Sequence[Any],
         outputs: Sequence[Any],
         settings: Mapping[str, Any],
-    ) -> None:
+    ) -> Record | None:
         """Keep only what these settings read, so that the rest can be freed or written to."""
-        super().extend_tape(edges, layouts, inputs, outputs, settings)
+        record = super().extend_tape(edges, layouts, inputs, outputs, settings)
+        assert record is not None and record.saved is not None
         _, weight, _, residual, mean, _ = inputs
         scales, act = weight is not None or mean is not None, settings["act"]
         reads_output = act in SATURATING and (residual is not None or not scales)
         recomputes = act is not None and not reads_output
         reads = {"out": reads_output, "x": scales or recomputes}
         reads.update(bias=recomputes, residual=recomputes)
-        outputs[0]._edge[0].saved.update({name: None for name in reads if not reads[name]})
+        record.saved.update({name: None for name in reads if not reads[name]})
+        return record
 
     def gradients(
         self,
