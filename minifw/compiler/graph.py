@@ -6,6 +6,7 @@ writer of a slot. So both stay exact without any special case.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -42,6 +43,7 @@ class Node:
     settings: Mapping[str, Any]
     position: Position
     line: str = ""  # the user's line that made it
+    phase: int = 0  # how many backward passes had begun by then
     input_edges: Sequence[WeakEdge | None] = ()
     tape: weakref.ref[Record] | None = None
     grad_enabled: bool = False
@@ -87,6 +89,7 @@ class Graph:
 
     def __init__(self) -> None:
         self._nodes: set[Node] = set()
+        self._insertions = 0
         self.readers: defaultdict[Slot, set[Node]] = defaultdict(set)
         self.writers: defaultdict[Slot, set[Node]] = defaultdict(set)
         self.results: set[Slot] = set()  # made by the step, and wanted after it
@@ -161,6 +164,16 @@ class Graph:
             self.is_pure(node) and not any(self.is_written(x.slot, node, until) for x in node.reads)
             for node in nodes
         )
+
+    def after(self, node: Node) -> Iterator[Position]:
+        """New positions right after a node, and so ahead of any that were made there before."""
+        self._insertions += 1
+        start = (*node.position, -self._insertions)
+        return ((*start, index) for index in itertools.count())
+
+    def delay(self, nodes: Iterable[Node], after: Node) -> None:
+        for node, position in zip(nodes, self.after(after), strict=False):
+            node.position = position
 
     def is_free(self, target: Place, first: Node, writer: Node) -> bool:
         """Whether `writer`'s target may be written as early as `first` runs."""

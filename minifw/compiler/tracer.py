@@ -60,7 +60,8 @@ class Tracer:
         self.first_sequence = next_sequence()  # older records are foreign
         self._fullgraph = fullgraph
         self._positions: Iterator[Position] = ((index,) for index in itertools.count())
-        self._insertion: tuple[str, list[Node]] | None = None  # see `recording_at`
+        self._phase = 0
+        self._insertion: tuple[Node, list[Node]] | None = None  # see `recording_at`
         self._keys: dict[Generator, Tensor] = {}
         self._samples: dict[Slot, Array] = {}  # what each feed held when the step asked for it
 
@@ -94,9 +95,8 @@ class Tracer:
     @contextlib.contextmanager
     def recording_at(self, node: Node) -> Iterator[list[Node]]:
         """Record ops right after `node`, as if its line had called them, and list their nodes."""
-        ordinary = self._positions, self._insertion
-        self._positions = ((*node.position, index) for index in itertools.count())
-        self._insertion = node.line, []
+        ordinary, self._positions = (self._positions, self._insertion), self.graph.after(node)
+        self._insertion = node, []
         try:
             with Mode(tracer=self, grad_enabled=node.grad_enabled, autocast={}):
                 yield self._insertion[1]
@@ -123,9 +123,10 @@ class Tracer:
         reads = list(map(self.place_of, inputs))
         if isinstance(op, Elementwise):
             self._renew_if_overwritten(outputs[0])
-        line, inserted = self._insertion or (user_line(), [])
+        beside, inserted = self._insertion or (None, [])
+        line, phase = (beside.line, beside.phase) if beside else (user_line(), self._phase)
         writes = list(map(self.place_of, outputs))
-        node = Node(op, reads, writes, settings, next(self._positions), line)
+        node = Node(op, reads, writes, settings, next(self._positions), line, phase)
         node.grad_enabled = state.grad_enabled
         node.input_edges = list(map(_weak_edge, inputs))
         node.tape = weakref.ref(record) if record else None
@@ -162,6 +163,7 @@ class Tracer:
         self.pinned.add(self.slot_of(storage))
 
     def before_backward(self, records: Collection[Record], watched: Collection[Record]) -> None:
+        self._phase += 1
         if self.owns_history:
             return  # the earlier trace has had its pattern passes
         if any(record.edges and record.sequence < self.first_sequence for record in records):

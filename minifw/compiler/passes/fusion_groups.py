@@ -2,42 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from minifw.compiler.graph import Graph, Node
 from minifw.compiler.passes.base import LatePass
-from minifw.compiler.places import Place
-from minifw.core.formula import Formula, Operand, Step
-from minifw.ops.elementwise import FUSION_GROUP, Elementwise
+from minifw.compiler.passes.formulas import joined, work_of
+from minifw.ops.elementwise import FUSION_GROUP
 
 MOST_STEPS, MOST_OPERANDS = 48, 16  # beyond these, registers and compile time grow for little
 FURTHEST_HURRY = 16  # ops; a result that is made sooner takes memory for longer
 
 
-def formula_of(node: Node) -> Formula | None:
-    if isinstance(node.op, Elementwise):
-        count = len(node.inputs)
-        return Formula((node.op.step(node.described_inputs, range(count)),), (count,))
-    return node.settings["formula"] if node.op is FUSION_GROUP else None
-
-
-def renumbered(formula: Formula, sources: list[int], first_step: int) -> Formula:
-    """The formula with its inputs at `sources`, and its steps from `first_step` on."""
-    numbers = [*sources, *range(first_step, first_step + len(formula.steps))]
-    steps = tuple(
-        step._replace(operands=tuple(x._replace(source=numbers[x.source]) for x in step.operands))
-        for step in formula.steps
-    )
-    return Formula(steps, tuple(numbers[output] for output in formula.outputs))
-
-
 def _fit_together(earlier: Node, node: Node) -> bool:
     """Whether one kernel could run both, element by element."""
-    first, second = formula_of(earlier), formula_of(node)
+    first, second = work_of(earlier), work_of(node)
     if not (first and second) or earlier.outputs[0].layout.shape != node.outputs[0].layout.shape:
         return False
     operands = sum(len(x.inputs) + len(x.outputs) for x in (earlier, node))
-    if len(first.steps) + len(second.steps) > MOST_STEPS or operands > MOST_OPERANDS:
+    if len(first.formula.steps + second.formula.steps) > MOST_STEPS or operands > MOST_OPERANDS:
         return False
     written = {place.slot for place in earlier.writes}
     if any(x.slot in written and x not in earlier.writes for x in node.reads):
@@ -85,7 +65,7 @@ class FusionGroups(LatePass):
     @staticmethod
     def _sibling_to_hurry_to(graph: Graph, node: Node) -> Node | None:
         """A nearby earlier node that touches one of the same full-size inputs."""
-        if formula_of(node) is None:
+        if work_of(node) is None:
             return None
         siblings = (
             user
@@ -101,40 +81,9 @@ class FusionGroups(LatePass):
 
     @staticmethod
     def _join(graph: Graph, earlier: Node, node: Node) -> None:
-        first, second = formula_of(earlier), formula_of(node)
-        assert first is not None and second is not None
-        inputs: list[Any] = []
-
-        def source_of(value: Any) -> int:
-            if type(value) is Place and value in inputs:
-                return inputs.index(value)
-            inputs.append(value)
-            return len(inputs) - 1
-
-        first_sources = list(map(source_of, earlier.inputs))
-        outer = [None if x in earlier.outputs else source_of(x) for x in node.inputs]
-        first = renumbered(first, first_sources, len(inputs))
-
-        # A value that no longer passes through memory is still rounded to its stored type.
-        stored = [place.layout.dtype for place in earlier.outputs]
-        rounding = [
-            Step("x", (Operand("x", source, element),), element)
-            for source, element in zip(first.outputs, stored, strict=True)
-        ]
-        first_rounded = len(inputs) + len(first.steps)
-        sources = [
-            first_rounded + earlier.outputs.index(value) if source is None else source
-            for value, source in zip(node.inputs, outer, strict=True)
-        ]
-        second = renumbered(second, sources, first_rounded + len(rounding))
-
-        outputs, results = list(node.outputs), list(second.outputs)
-        for place, result in zip(earlier.outputs, first.outputs, strict=True):
-            if not graph.is_private(place.slot) or graph.readers[place.slot] - {node}:
-                outputs.append(place)
-                results.append(result)
-        formula = Formula((*first.steps, *rounding, *second.steps), tuple(results))
+        work = joined(graph, [(x, work) for x in (earlier, node) if (work := work_of(x))])
         graph.remove(earlier)
+        settings = {"formula": work.formula}
         graph.change(
-            node, op=FUSION_GROUP, inputs=inputs, outputs=outputs, settings={"formula": formula}
+            node, op=FUSION_GROUP, inputs=work.inputs, outputs=work.outputs, settings=settings
         )

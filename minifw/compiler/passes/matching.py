@@ -220,8 +220,7 @@ class Match:
         for old, tensor in zip(results, tensors, strict=True):
             graph.remove(old)
             self._take_over(old, tensor, added)
-        for index, node in enumerate(early, len(added)):
-            node.position = (*results[0].position, index)
+        graph.delay([*added, *early], after=results[0])
         self._added += added
         return True
 

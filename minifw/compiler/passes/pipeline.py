@@ -13,12 +13,17 @@ from minifw.compiler.passes.cleanup import CommonSubexpressions, DeadCode
 from minifw.compiler.passes.copies import CopiesIntoProducers, CopiesIntoReaders
 from minifw.compiler.passes.fusion_groups import FusionGroups
 from minifw.compiler.passes.gates import Swiglu
+from minifw.compiler.passes.head import ChunkedHead, LossWithGradient
 from minifw.compiler.passes.matching import Match
 from minifw.compiler.passes.products import ProductEpilogues
 from minifw.compiler.passes.projections import MultiheadMatmul, PackedSelfAttention
+from minifw.compiler.passes.recomputation import Recomputation
 from minifw.compiler.passes.residuals import AddNorm, BiasActDropout, BiasDropoutAdd
 from minifw.compiler.passes.rotary import Rotary
+from minifw.compiler.passes.row_groups import RowGroups
 from minifw.compiler.passes.spellings import ActivationByHand, NormByHand
+from minifw.compiler.passes.sums import SumsIntoProducts
+from minifw.core.formula import Along
 from minifw.core.tape import Record
 
 if TYPE_CHECKING:
@@ -41,14 +46,21 @@ PATTERN_PASSES: tuple[Pass, ...] = (
 LATE_PASSES: tuple[LatePass, ...] = (
     DeadCode(),
     CommonSubexpressions(),
+    SumsIntoProducts(),
     CastsIntoReaders(),
     DeadCode(),
     CopiesIntoProducers(),
     CopiesIntoReaders(),
     *staged(LatePass),
+    LossWithGradient(),
+    ChunkedHead(),
     WeightCasts(),
+    Recomputation(),
+    DeadCode(),
+    RowGroups(Along.ROW),
     FusionGroups(),
     ProductEpilogues(),
+    RowGroups(Along.COLUMNS, Along.ALL),  # of what no product has taken
 )
 _registered: list[Pass] = []
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from minifw.compiler.graph import Graph, Node
 from minifw.compiler.passes.base import LatePass
-from minifw.compiler.passes.fusion_groups import can_wait, formula_of, renumbered
-from minifw.compiler.places import Place
+from minifw.compiler.passes.formulas import Work, renumbered, work_of
+from minifw.compiler.passes.fusion_groups import can_wait
 from minifw.core import dtypes
 from minifw.core.formula import Formula, Operand, Step
 from minifw.core.layout import Layout
@@ -19,23 +17,14 @@ from minifw.ops.matmul import MATMUL, PRODUCT_MAP
 from minifw.ops.reductions import SUM
 
 
-class Work(NamedTuple):
-    """A node as a formula."""
-
-    formula: Formula
-    inputs: Sequence[Any]
-    outputs: Sequence[Place]
-    column_sums: Place | None = None  # of the first output: a bias's gradient
-
-
 def _float32_step(expression: str, **sources: int) -> Step:
     operands = tuple(Operand(name, source, dtypes.float32) for name, source in sources.items())
     return Step(expression, operands, dtypes.float32)
 
 
 def _as_work(node: Node) -> Work | None:
-    if formula := formula_of(node):
-        return Work(formula, node.inputs, node.outputs)
+    if work := work_of(node):
+        return work
     if node.op not in (BIAS_ACT_DROPOUT, EPILOGUE_BACKWARD) or node.settings["p"]:
         return None
     if not (node.settings["act"] and node.inputs[2] and node.outputs[0]):
@@ -45,7 +34,7 @@ def _as_work(node: Node) -> Work | None:
         steps = _float32_step("x + y", x=0, y=1), _float32_step(forward.expression, x=2)
         return Work(Formula(steps, (3,)), [node.inputs[0], node.inputs[2]], node.outputs)
     steps = _float32_step("x + y", x=1, y=2), _float32_step(backward.expression, grad=0, x=3)
-    return Work(Formula(steps, (4,)), node.inputs[:3], node.outputs[:1], node.outputs[1])
+    return Work(Formula(steps, (4,)), node.inputs[:3], node.outputs[:1])
 
 
 class ProductEpilogues(LatePass):
@@ -90,9 +79,10 @@ class ProductEpilogues(LatePass):
         graph.remove(product)
         graph.remove(node)
         graph.add(fused)
-        if (sums := work.column_sums) is not None:
+        if node.op is EPILOGUE_BACKWARD and (sums := node.outputs[1]):  # the bias's gradient
             shape = (1,) * (made.layout.ndim - 1) + sums.layout.shape
             target = sums._replace(layout=Layout.dense(sums.layout.dtype, shape))
             settings = {"dims": tuple(range(len(shape) - 1)), "dtype": dtypes.float32}
-            graph.add(Node(SUM, outputs[:1], [target], settings, (*node.position, 0), node.line))
+            position = next(graph.after(node))
+            graph.add(Node(SUM, outputs[:1], [target], settings, position, node.line, node.phase))
         return True

@@ -29,7 +29,7 @@ def plan_matmul(backend: Backend, signature: Signature) -> Plan | None:
         return None
     is_large = out.numel * depth > SMALLEST_PRODUCT and min(rows, columns) >= NARROWEST
     value = value_type(tensors_of(signature), is_large)
-    if value is None or (bias and not bias.is_contiguous):
+    if value is None or (bias and not (bias.ndim == 1 and bias.is_contiguous)):
         return None
     kernel = Kernel("matmul", "matmul", fuses=True, Value=value)
     a_steps, b_steps, tasks = a.strides[1:], b.strides[1:], TASKS_PER_THREAD * thread_count()

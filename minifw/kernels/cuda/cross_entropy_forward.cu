@@ -4,34 +4,23 @@
 // Writes  losses (rows,); statistics (rows, 2): the peak and log(total), kept apart because their
 //         sum would round away the second when the logits are large
 //
-// An ignored row has loss 0. The probabilities are never written.
-#include "softmax.cuh"
+// The probabilities are never written.
+#include "cross_entropy.cuh"
 
 struct Args {
   const Logits* logits;
   const int64* target;
   Value* losses;
   Value* statistics;
-  int64 rows, width, ignore;
-  float64 smoothing;
-  IndexCheck check;
+  int64 rows, width;
+  Loss loss;
 };
 
 KERNEL(THREADS) {
   const Logits* logits = args.logits + own_row() * args.width;
   const Statistics row = row_statistics(logits, own_width(args.rows, args.width));
   if (own_row() >= args.rows || row_lane() != 0) return;
-
-  const int64 target = args.target[own_row()];
-  const Value log_total = log(row.total), smoothing = args.smoothing;
-  Value loss = 0;
-  if (target != args.ignore && args.check.passes(target, args.width)) {
-    loss = row.peak - convert<Value>(logits[target]);
-    if (smoothing != 0)
-      loss = (1 - smoothing) * loss + smoothing * (row.peak - row.sum / args.width);
-    loss += log_total;
-  }
-  args.losses[own_row()] = loss;
+  args.losses[own_row()] = args.loss.of(logits, args.width, args.target[own_row()], row);
   args.statistics[2 * own_row()] = row.peak;
-  args.statistics[2 * own_row() + 1] = log_total;
+  args.statistics[2 * own_row() + 1] = log(row.total);
 }

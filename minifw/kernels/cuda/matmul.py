@@ -51,13 +51,15 @@ class Product:
     """The descriptors of one product, and the algorithms that cuBLASLt suggests for it."""
 
     def __init__(
-        self, runtime: Any, operands: Sequence[Layout], biased: bool, aligned: bool
+        self, runtime: Any, operands: Sequence[Layout], bias: Layout | None, aligned: bool
     ) -> None:
-        self.runtime, self.biased = runtime, biased
-        self.key = repr((operands, biased, aligned, runtime.name))
+        # The compiler may give a whole addend in place of a row of biases.
+        self.runtime, self.adds = runtime, bias is not None and bias.ndim > 1
+        self.biased = biased = bias is not None and not self.adds
+        self.key = repr((operands, biased, self.adds, aligned, runtime.name))
         self.lt, self.handle = lt, _ = _library(runtime)
         a, b, out = operands
-        value = dtypes.widened(a.dtype)
+        value, self.out_bytes = dtypes.widened(a.dtype), out.nbytes
         self.scalars = np.array([1, 0], value.numpy)
         self.one, self.zero = (self.scalars.ctypes.data + i * value.itemsize for i in range(2))
         self.lock = threading.Lock()  # the bias's address lives in the shared descriptor
@@ -123,17 +125,22 @@ class Product:
             if self.biased:
                 self.configure(self.lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_void_p(bias))
             self.lt.matmul(
-                *(self.handle, self.descriptor, self.one, b, self.b, a, self.a, self.zero),
-                *(out, self.out, out, self.out, algorithm, workspace, self.workspace),
+                *(self.handle, self.descriptor, self.one, b, self.b, a, self.a),
+                *((self.one, bias) if self.adds else (self.zero, out)),
+                *(self.out, out, self.out, algorithm, workspace, self.workspace),
                 self.runtime.stream,
             )
 
     def tune(self, arguments: Sequence[Any]) -> None:
+        a, b, bias, out, workspace = arguments
+
         def launch(choice: int) -> None:
             self.choice = choice
-            self.launch(arguments)
+            self.launch((a, b, bias, out, workspace))
 
         if self.count > 1 and not self.is_tuned:
+            if self.adds:  # the output may be a `.grad` that holds a sum already
+                _scratch, out = self.runtime.allocate(self.out_bytes)
             key = f"{self.key} {self.lt.get_version()} {self.count}"
             self.choice = fastest(self.runtime, "products", key, range(self.count), launch)
             self.is_tuned = True
@@ -152,5 +159,5 @@ def plan_matmul(backend: CudaBackend, signature: Signature) -> Plan | None:
     operands = blas_operands(signature)
     if operands is None:
         return None
-    product = Product(backend.runtime, operands, signature.inputs[2] is not None, signature.aligned)
+    product = Product(backend.runtime, operands, signature.inputs[2], signature.aligned)
     return Plan(product.launch, product.workspace, tune=product.tune)

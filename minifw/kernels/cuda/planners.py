@@ -23,11 +23,13 @@ from minifw.kernels.cuda import (
     recurrent,
     reduce,
     rotary,
+    row_group,
     softmax,
 )
 
 PLANNERS: Mapping[str, Callable[[Any, Signature], Plan | None]] = {
     "map": elementwise.plan_map,
+    "row_group": row_group.plan_row_group,
     "reduce": reduce.plan_reduce,
     "gather": indexed.plan_gather,
     "scatter_into": indexed.plan_scatter,
@@ -48,6 +50,7 @@ PLANNERS: Mapping[str, Callable[[Any, Signature], Plan | None]] = {
     "softmax_backward": softmax.plan_backward,
     "cross_entropy": softmax.plan_cross_entropy,
     "cross_entropy_backward": softmax.plan_cross_entropy_backward,
+    "cross_entropy_with_gradient": softmax.plan_cross_entropy_with_gradient,
     "embedding": embedding.plan_forward,
     "embedding_backward": embedding.plan_backward,
     "sum_of_squares": multi_tensor.plan_sum_of_squares,

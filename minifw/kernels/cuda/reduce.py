@@ -120,7 +120,7 @@ class ColumnSums:
                 f"if (output == {i}) (({name}*)args.targets[{i}])[column] = convert<{name}>(total);"
                 for i, name in enumerate(stored)
             )
-            constants = {"Value": value, "OUTPUTS": len(stored), "COLUMNS": FINISHED_COLUMNS}
+            constants: Any = {"Value": value, "OUTPUTS": len(stored), "COLUMNS": FINISHED_COLUMNS}
             self._kernel = Kernel(backend, "finish_sums", THREADS, STORES=stores, **constants)
             widths = [outputs[index].numel for index in self._wanted]
             self._grid = ceil_div(max(widths), FINISHED_COLUMNS), len(widths)

@@ -1,4 +1,4 @@
-// For kernels in which ROW_THREADS threads, one warp or several, share a row.
+// For kernels in which ROW_THREADS threads, from one to several warps, share a row.
 #pragma once
 
 constexpr int ROWS_PER_BLOCK = THREADS / ROW_THREADS;
@@ -9,7 +9,9 @@ INLINE int64 own_row() { return own_block() * ROWS_PER_BLOCK + row_in_block(); }
 
 // Combine a value across the row's threads, in a fixed order. Every thread of the block must call.
 template <class T, class Combine> INLINE T across_row(T value, Combine combine) {
-  EACH(step, 5) value = combine(value, __shfl_xor_sync(~0u, value, 16 >> step));
+  EACH(step, 5) {
+    if (16 >> step < ROW_THREADS) value = combine(value, __shfl_xor_sync(~0u, value, 16 >> step));
+  }
   if constexpr (ROW_THREADS > 32) {
     constexpr int WARPS = ROW_THREADS / 32;
     __shared__ T by_warp[THREADS / 32];

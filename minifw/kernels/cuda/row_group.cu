@@ -1,0 +1,64 @@
+// row_group: a formula of elementwise steps and folds, such as a norm that has no kernel of its own.
+//
+// Reads   tensors that broadcast to (rows, WIDTH), with any strides, and numbers
+// Writes  such tensors, or one value per row; and for each sum down the rows, this block's part,
+//         which finish_sums then adds up
+//
+// A row stays in its threads' registers. The launcher has turned the formula into SET_UP, STEPS and
+// FINISH. Folds have a fixed order, so the result repeats bit for bit.
+#include "rows.cuh"
+#include "scalar.cuh"
+#include "strided.cuh"
+
+struct Args {
+  Word operands[OPERANDS];  // inputs, then outputs
+  int64 rows;
+  int64 steps[OPERANDS];  // along a row
+  Strides<OPERANDS, RANK> strides;
+};
+
+constexpr int PACKS = (WIDTH / VECTOR + ROW_THREADS - 1) / ROW_THREADS;
+template <class T> using Row = Pack<T, VECTOR>[PACKS];
+
+INLINE int column_of(int pack) { return (pack * ROW_THREADS + row_lane()) * VECTOR; }
+INLINE bool in_row(int pack) {
+  return WIDTH % (ROW_THREADS * VECTOR) == 0 || column_of(pack) < WIDTH;
+}
+
+#define EACH_PACK_IN_ROW EACH(pack, PACKS) if (in_row(pack))
+#define EACH_ELEMENT EACH_PACK_IN_ROW EACH(lane, VECTOR)
+#define AT(T, operand) (static_cast<T*>(args.operands[operand].pointer) + offsets[operand])
+
+template <class T> INLINE void read(Row<T>& row, const T* start, int64 step) {
+  EACH_PACK_IN_ROW row[pack] = load<T, VECTOR>(start + column_of(pack) * (VECTOR > 1 ? 1 : step));
+}
+
+template <class T, class Value> INLINE void write(T* start, int64 step, const Row<Value>& row) {
+  EACH_PACK_IN_ROW store(start + column_of(pack) * (VECTOR > 1 ? 1 : step), row[pack]);
+}
+
+INLINE void finish_columns(Word partials, const Row<Sum>& sums) {
+  Sum* own = static_cast<Sum*>(partials.pointer) + int64(blockIdx.x) * WIDTH;
+  EACH(pack, PACKS) store_column_sums(own + column_of(pack), sums[pack], in_row(pack));
+}
+
+INLINE void finish_total(Word partials, const Row<Sum>& sums) {
+  Sum total = 0;
+  EACH_ELEMENT total += sums[pack][lane];
+  Sum* own = static_cast<Sum*>(partials.pointer) + blockIdx.x;
+  store_column_sums(own, Pack<Sum, 1>{row_sum(total)}, row_lane() == 0);
+}
+
+KERNEL(THREADS) {
+  SET_UP
+  // The loop is the same for the whole block, since its body has barriers.
+  const int64 stride = int64(gridDim.x) * ROWS_PER_BLOCK;
+  for (int64 top = int64(blockIdx.x) * ROWS_PER_BLOCK; top < args.rows; top += stride) {
+    const int64 row = args.rows - 1 - top - row_in_block();  // from the end: see `own_block`
+    const bool active = row >= 0;
+    Index offsets[OPERANDS];
+    args.strides.locate(active ? row : 0, offsets);
+    STEPS
+  }
+  FINISH
+}

@@ -1,0 +1,34 @@
+"""Ops that only the compiler makes, after backward has been traced. So they have no gradients."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from minifw.core.op import Op
+from minifw.ops.losses import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
+
+if TYPE_CHECKING:
+    from minifw._tensor import Tensor
+
+
+class RowGroup(Op):
+    """A `formula` with folds, over operands that broadcast to `shape`."""
+
+
+class CrossEntropyWithGradient(Op):
+    """Both directions in one pass, for when the losses' gradient does not depend on them."""
+
+    checks_indices = True
+    outputs = ("grad_logits", "losses")
+    may_overwrite = "logits"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs = ("grad", "logits", "target")
+
+    def definition(self, grad: Tensor, logits: Tensor, target: Tensor, **settings: Any) -> Any:
+        losses, log_total = CROSS_ENTROPY.all_outputs(logits, target, **settings)
+        return CROSS_ENTROPY_BACKWARD(grad, logits, target, log_total, **settings), losses
+
+
+ROW_GROUP, CROSS_ENTROPY_WITH_GRADIENT = RowGroup(), CrossEntropyWithGradient()

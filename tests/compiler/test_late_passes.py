@@ -1,0 +1,199 @@
+"""Row groups, recomputation, sums of gradients and the head."""
+
+import pytest
+
+import minifw
+from minifw import nn
+from minifw.autograd import grad
+from minifw.compiler.passes import head
+from minifw.nn import functional as F
+from tests.compiler.twins import check, grads, randn
+
+
+def launches(compiled):
+    return dict(+compiled._cache.recordings[0].program.kernels)
+
+
+def differentiated(function, device, shape, dtype=minifw.float32, **options):
+    """Check `function(x, gain, shift)`, and its gradients."""
+
+    def scenario(compile):
+        vectors = [randn(shape[-1], device=device, seed=s).requires_grad_() for s in (5, 6)]
+
+        def step(x, upstream):
+            y = function(x, *vectors)
+            return y.detach(), grad(y, [x, *vectors], upstream.to(y), allow_unused=True)
+
+        step = compile(step)
+        for i in range(2):
+            x, upstream = (randn(*shape, device=device, seed=i + s).to(dtype) for s in (0, 9))
+            yield step(x.requires_grad_(), upstream)
+
+    return check(scenario, traces=1, **options)
+
+
+def l1_norm(x, gain, shift):
+    centred = x - x.mean(-1, keepdim=True)
+    return gain * (centred / (centred.abs().mean(-1, keepdim=True) + 0.1)) + shift
+
+
+def annotated_norm(x, gain, shift):
+    return gain * (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6) + shift
+
+
+def peak_norm(x, gain, shift):
+    return (x.float() / x.float().abs().amax(-1)[..., None] * gain).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape", "dtype"),
+    [
+        (l1_norm, (3, 7, 40), minifw.float32),
+        (l1_norm, (70, 5), minifw.float64),
+        (l1_norm, (3, 1100), minifw.float32),
+        (annotated_norm, (9, 24), minifw.float32),
+        (peak_norm, (2, 5, 24), minifw.bfloat16),
+    ],
+)
+def test_an_unforeseen_norm_is_one_kernel_each_way_and_one_for_its_parameters(
+    cuda, norm, shape, dtype
+):
+    precision = "bfloat16" if dtype is minifw.bfloat16 else "float32"
+    assert launches(differentiated(norm, cuda, shape, dtype, precision=precision)) == {
+        "row_group": 3
+    }
+
+
+def test_backward_recomputes_what_it_can(cuda):
+    compiled = differentiated(l1_norm, cuda, (64, 64))
+    forward = next(node for node, _ in compiled._cache.recordings[0].program._steps)
+    assert sorted(place.layout.numel for place in forward.writes) == [64, 64, 64 * 64]
+
+
+def written_between(x, gain, shift):
+    z = x * gain
+    total = z.sum(-1, True)
+    z[0].mul_(2)
+    return z + total
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, gain, shift: x * gain[0] / x.norm(dim=-1, keepdim=True),  # a sum of everything
+        lambda x, gain, shift: x - x.sum(-1),  # the rows' sums, read along a row
+        lambda x, gain, shift: (z := x * gain) - z.mean(0) + z.mean(-1, True),
+        lambda x, gain, shift: x.t().exp() / x.t().abs().sum(-1, True),
+        lambda x, gain, shift: ((z := x.sin()).sum(-1, True) * (z @ x)).tanh(),
+        lambda x, gain, shift: (x > 0).sum(-1, True) * x.amin(-1, True) * shift,
+        lambda x, gain, shift: x[:, :1].expand(6, 6).sum(-1, True).expand(6, 6) * 2,
+        written_between,
+    ],
+)
+def test_row_groups_change_no_result(cuda, function):
+    differentiated(function, cuda, (6, 6))
+
+
+def linear_step(device, dtype, forward, *, accumulates=False, classes=24):
+    def scenario(compile):
+        layers = nn.ModuleList(nn.Linear(8, classes) for _ in range(2)).to(device)
+        targets = minifw.arange(42, device=device) % classes
+        targets[5] = -100
+
+        def step(x):
+            if not accumulates:
+                layers.zero_grad()
+            with minifw.autocast(device, minifw.bfloat16, enabled=dtype == "bfloat16"):
+                loss, *rest = forward(x, layers, targets)
+            loss.backward()
+            return loss.detach(), [each.detach() for each in rest]
+
+        step = compile(step)
+        for i in range(3):
+            x = randn(6, 7, 8, device=device, seed=i, requires_grad=True)
+            yield step(x), x.grad, grads(layers)
+
+    return check(scenario, precision=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("accumulates", "count"), [(False, 1), (True, 3)])
+def test_sums_into_products(cuda, dtype, accumulates, count):
+    def forward(x, layers, _):
+        h = x.sin()
+        return [(layers[0](h) * layers[1](h)).sum()]
+
+    compiled = linear_step(cuda, dtype, forward, accumulates=accumulates)
+    assert compiled.fusion_stats["sums_into_products"] == count
+
+
+@pytest.mark.parametrize(
+    "meddle", [lambda z: z, lambda z: z[0].mul_(2) * 0], ids=["used", "written"]
+)
+def test_a_product_that_others_need_adds_nothing(cuda, meddle):
+    def scenario(compile):
+        weight = randn(8, 8, device=cuda, requires_grad=True)
+
+        def step(x):
+            (found,) = grad(weight.sin().sum(), weight)
+            other = meddle(product := x @ x)
+            return found + product, other
+
+        step = compile(step)
+        yield from (step(randn(8, 8, device=cuda, seed=i)) for i in range(2))
+
+    assert check(scenario).fusion_stats["sums_into_products"] == 0
+
+
+def loss_of(logits, targets, **options):
+    return F.cross_entropy(logits.flatten(0, 1), targets, **options)
+
+
+def altered(x, layers, targets):
+    logits = layers[0](x)
+    logits[0].mul_(2)
+    return [loss_of(logits, targets)]
+
+
+HEADS = {  # with whether it is chunked, and whether the loss makes its gradient at once
+    "plain": (lambda x, m, t: [loss_of(m[0](x), t)], True, True),
+    "smoothed": (lambda x, m, t: [loss_of(m[0](x), t, label_smoothing=0.1) / 4], True, True),
+    "capped": (lambda x, m, t: [loss_of(3 * (m[0](x) / 3).tanh(), t)], True, True),
+    "untransposed": (lambda x, m, t: [loss_of(x @ m[0].weight.t().clone(), t)], True, True),
+    "returned": (lambda x, m, t: [loss_of(z := m[0](x), t), z], False, True),
+    "another user": (lambda x, m, t: [loss_of(z := m[0](x), t) + z.amax()], False, True),
+    "altered": (altered, False, True),
+    "squared": (lambda x, m, t: [loss_of(m[0](x), t) ** 2], False, False),
+}
+
+
+@pytest.mark.parametrize("case", HEADS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_head(device, monkeypatch, case, dtype):
+    monkeypatch.setattr(head, "CHUNK_BYTES", 16 * 24 * (2 if dtype == "bfloat16" else 4))
+    forward, is_chunked, is_fused = HEADS[case]
+    stats = linear_step(device, dtype, forward, accumulates=case == "smoothed").fusion_stats
+    assert stats["chunked_head"] == is_chunked
+    assert stats["loss_with_gradient"] == (is_fused and device == "cuda")
+
+
+def test_chunked_logits_never_exist_whole(device, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_BYTES", 2**18)
+    weight = randn(1024, 4, device=device, requires_grad=True)
+    x, targets = randn(512, 4, device=device), minifw.arange(512, device=device)
+    monkeypatch.setattr(x._storage.backend, "arena_slack", 0)
+
+    def step():
+        return grad(F.cross_entropy(F.linear(x, weight), targets), weight)[0]
+
+    compiled = minifw.compile(step)
+    assert minifw.allclose(compiled(), step(), atol=1e-6)
+    assert compiled._cache.recordings[0].program.arena_bytes < 2**20  # the logits take twice that
+
+
+def test_a_bad_target_is_still_reported(cuda):
+    x = randn(4, 8, device=cuda, requires_grad=True)
+    step = minifw.compile(lambda targets: grad(F.cross_entropy(x, targets), x)[0])
+    with pytest.raises(IndexError, match="cross_entropy: index 8"):
+        step(minifw.tensor([0, 1, 8, 2], device=cuda)).cpu()
+    assert step.fusion_stats["loss_with_gradient"] == 1
