@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from minifw.core.layout import Layout
 from minifw.core.state import Mode, state
-from minifw.core.tape import Edge, Leaf, Record
+from minifw.core.tape import Edge, Gradients, Leaf, Record
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -20,12 +20,12 @@ def _count_consumers(roots: Iterable[Edge], stop: Collection[Record]) -> dict[Re
     unvisited = list(counts)
     while unvisited:
         record = unvisited.pop()
-        for edge in () if record in stop else record.edges:
-            if edge is not None:
-                if edge[0] not in counts:
-                    counts[edge[0]] = 0
-                    unvisited.append(edge[0])
-                counts[edge[0]] += 1
+        for earlier, _ in () if record in stop else filter(None, record.edges):
+            if earlier in counts:
+                counts[earlier] += 1
+            else:
+                counts[earlier] = 1
+                unvisited.append(earlier)
     return counts
 
 
@@ -67,7 +67,9 @@ def _fit(grad: Tensor, layout: Layout) -> Tensor:
         grad = grad.sum_to_size(layout.shape)
     if grad._layout.dtype is layout.dtype:
         return grad
-    return (grad if layout.dtype.is_complex else grad.real).to(layout.dtype)
+    if grad._layout.dtype.is_complex:
+        return (grad if layout.dtype.is_complex else grad.real).to(layout.dtype)
+    return grad._copied_as(grad._layout.like(layout.dtype))
 
 
 def _apply_hooks(record: Record, grads: list[Tensor | None]) -> None:
@@ -103,36 +105,51 @@ def run_backward(
         waiting, useful = _survey(edges, targets, stop)  # the tape may have been rewritten
     pending: dict[Record, list[Tensor | None]] = {}
     found: dict[Edge, Tensor] = {}
+    private: set[Record] = set()  # leaves whose pending gradient nothing else holds
+    may_hand_over = state.tracer is None and not create_graph
 
     def send(edge: Edge, grad: Tensor) -> None:
         record, output = edge
-        grads = pending.setdefault(record, [None] * record.output_count)
-        earlier = grads[output]
-        grads[output] = grad if earlier is None else earlier + grad
+        if record in pending:
+            grads = pending[record]
+            earlier = grads[output]
+            grads[output] = grad if earlier is None else earlier + grad
+        else:
+            grads = pending[record] = [None] * record.output_count
+            grads[output] = grad
 
-    def is_needed(edge: Edge | None) -> bool:
-        if edge is None or targets is None:
-            return edge is not None
-        return edge[0] in useful or edge in targets
-
-    def run(record: Record, grads: list[Tensor | None]) -> None:
-        if record not in stop:
-            _apply_hooks(record, grads)
+    def collect(record: Record, grads: Gradients, targets: Collection[Edge]) -> None:
         for output, grad in enumerate(grads):
-            if targets is None:
-                if grad is not None and isinstance(record, Leaf) and record.accumulates:
-                    record.accumulate(grad)
-            elif (record, output) in targets:
+            if (record, output) in targets:
                 record.check_whole(output)
                 if grad is not None:
                     found[record, output] = grad
-        needs = [is_needed(edge) for edge in record.edges]
-        if record in stop or not any(needs):
+
+    def run(record: Record, grads: list[Tensor | None]) -> None:
+        if record.hooks and record not in stop:
+            _apply_hooks(record, grads)
+        if targets is not None:
+            collect(record, grads, targets)
+            needs = [x is not None and (x[0] in useful or x in targets) for x in record.edges]
+        elif isinstance(record, Leaf):
+            if grads[0] is not None and record.accumulates:
+                record.accumulate(grads[0], record in private and not record.hooks)
+            return
+        else:
+            needs = list(map(bool, record.edges))
+        if record in stop or True not in needs:
             return
         results = record.backward(grads, needs)
-        for index, (edge, result) in enumerate(zip(record.edges, results, strict=True)):
-            if needs[index] and edge is not None and result is not None:
-                send(edge, _fit(result, record.layouts[index]))
+        for need, edge, layout, result in zip(
+            needs, record.edges, record.layouts, results, strict=True
+        ):
+            if need and edge is not None and result is not None:
+                grad = result if result._layout is layout else _fit(result, layout)
+                if may_hand_over and type(edge[0]) is Leaf:
+                    is_new = edge[0] in pending or grad._storage is not result._storage
+                    if is_new or record.has_made(result, grads, results):
+                        private.add(edge[0])
+                send(edge, grad)
         if not retain_graph:
             record.release()
 

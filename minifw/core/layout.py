@@ -115,6 +115,7 @@ class Layout(NamedTuple):
         return self.is_contiguous or self.permuted(self.order).is_contiguous
 
     @property
+    @_remembered
     def is_expanded(self) -> bool:
         pairs = zip(self.shape, self.strides, strict=True)
         return any(size > 1 and stride == 0 for size, stride in pairs)
@@ -247,10 +248,10 @@ def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
 
 def check_dim(op: str, dim: int, ndim: int) -> int:
     """`dim` counted from the left. A 0-d tensor accepts 0 and -1."""
-    count = max(ndim, 1)
-    if not -count <= operator.index(dim) < count:
+    count, index = ndim or 1, operator.index(dim)
+    if not -count <= index < count:
         raise IndexError(f"{op}: dim {dim} is out of range; expected {-count} to {count - 1}.")
-    return operator.index(dim) % count
+    return index % count
 
 
 def as_ints(values: Sequence[Any]) -> Shape:

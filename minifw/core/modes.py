@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
 MaybeTensor = TypeVar("MaybeTensor", bound="Tensor | None")
+_CAST_DOWN = dtypes.float32, *dtypes.HALVES
 
 
 class _GradMode(Mode):
@@ -90,8 +91,10 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 
 def autocast_down(tensor: MaybeTensor) -> MaybeTensor | Tensor:
     """Under autocast, an operand of a product in the half type."""
-    if state.autocast and tensor is not None and tensor.dtype in (dtypes.float32, *dtypes.HALVES):
-        return tensor.to(state.autocast.get(tensor.device.type, tensor.dtype))
+    if state.autocast and tensor is not None:
+        layout, half = tensor._layout, state.autocast.get(tensor._storage.backend.device.type)
+        if half and layout.dtype is not half and layout.dtype in _CAST_DOWN:
+            return tensor._copied_as(layout.like(half))
     return tensor
 
 

@@ -21,7 +21,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Rule:
         self.names = tuple(inspect.signature(function).parameters)
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
-        return self.function(**{name: values[name] for name in self.names})
+        return self.function(*map(values.__getitem__, self.names))
 
 
 def _only_into_given_outputs(op: Op, *inputs: Any, **settings: Any) -> Any:
@@ -112,9 +112,9 @@ class Op:
 
         Writes to `out` are not taped, unless `tapes_out`: their history is then replaced.
         """
-        backend = self._common_backend(inputs if out is None else (*inputs, *out))
-        described = tuple(map(describe, inputs))
-        edges = _edges_of(inputs) if state.grad_enabled and (out is None or tapes_out) else None
+        given = inputs if out is None else (*inputs, *out)
+        backend, described, arguments, aligned = self._read(given)
+        edges = edges_of(inputs) if state.grad_enabled and (out is None or tapes_out) else None
         if edges and not (self.rules or self.joint_rule):
             if self.definition is not None:
                 return self.define(inputs, settings)
@@ -122,17 +122,24 @@ class Op:
 
         frozen = tuple(settings.items())
         if out is None:
-            layouts = output_layouts(self, described, frozen)
-            outputs: Sequence[Any] = [layout and allocate(backend, layout) for layout in layouts]
+            layouts, outputs = output_layouts(self, described, frozen), []
+            for layout in layouts:
+                outputs.append(output := layout and allocate(backend, layout))
+                arguments.append(output._storage.pointer if layout else 0)
         else:
-            outputs = out
+            described, layouts = described[: len(inputs)], described[len(inputs) :]
+            outputs = list(out)
             for tensor in out:
                 tensor._count_write()
 
         record = self.extend_tape(edges, described, inputs, outputs, settings) if edges else None
         if state.tracer is not None:
             state.tracer.record(self, inputs, outputs, settings, record)
-        if state.tracer is None:  # also if the tracer has just given up
+            if state.tracer is None:  # it has just given up, and the tensors have got their memory
+                self.run(backend, inputs, outputs, settings)
+        elif plan := find_plan(self, backend, described, layouts, frozen, aligned):
+            _launch(backend, plan, arguments)
+        else:
             self.run(backend, inputs, outputs, settings)
         return outputs
 
@@ -143,27 +150,13 @@ class Op:
         outputs: Sequence[Any],
         settings: Mapping[str, Any],
     ) -> None:
-        """Compute `outputs` now."""
-        arguments: list[Any] = []
-        described: list[Any] = []
-        low_bits = 0
-        for value in (*inputs, *outputs):
-            if isinstance(value, TensorBase):
-                arguments.append(pointer := value._pointer)
-                described.append(value._layout)
-                low_bits |= pointer
-            else:
-                arguments.append(0 if value is None else value)
-                described.append(describe(value))
-        count, aligned = len(inputs), low_bits % ALIGNMENT == 0
-        layouts = tuple(described[:count]), tuple(described[count:])
-        plan = find_plan(self, backend, *layouts, tuple(settings.items()), aligned)
-        if plan is None:
+        """Compute `outputs` now. `apply` skips this where the op has a plan."""
+        _, described, arguments, aligned = self._read((*inputs, *outputs))
+        layouts = described[: len(inputs)], described[len(inputs) :]
+        if plan := find_plan(self, backend, *layouts, tuple(settings.items()), aligned):
+            _launch(backend, plan, arguments)
+        else:
             self.write_definition(inputs, outputs, settings)
-            return
-        _owner, workspace = backend.allocate(plan.workspace) if plan.workspace else (None, 0)
-        arguments.append(workspace)
-        plan.launch(arguments)
 
     def define(self, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Sequence[Any]:
         assert self.definition is not None
@@ -219,37 +212,60 @@ class Op:
         outputs: Sequence[Any],
         settings: Mapping[str, Any],
     ) -> Record | None:
-        if self.joint_rule is not None:
-            rules = [self.joint_rule]
-        else:
-            edges = [edge if index in self.rules else None for index, edge in enumerate(edges)]
-            rules = [self.rules[index] for index, edge in enumerate(edges) if edge is not None]
+        needs, saves_inputs, saves_outputs, statistics = _demands(self, tuple(map(bool, edges)))
+        if True not in needs:
+            return None
+        if self.joint_rule is None and len(self.rules) < len(edges):
+            edges = [edge if need else None for edge, need in zip(edges, needs, strict=True)]
         record = OpRecord(edges, layouts, len(outputs))
         record.op = self
-        saved = record.saved = dict(settings)
-        for name in {name for rule in rules for name in rule.names}:
-            if name in self.inputs:
-                value = inputs[self.inputs.index(name)]
-                saved[name] = Saved(value) if isinstance(value, TensorBase) else value
-            elif name in self.outputs:
-                index = self.outputs.index(name)
-                own = None if name in self.statistics else index
-                saved[name] = None if outputs[index] is None else Saved(outputs[index], own)
-        statistics = [self.outputs.index(name) for name in self.statistics]
+        saved = record.saved = {**settings}
+        for name, index in saves_inputs:
+            value = inputs[index]
+            saved[name] = Saved(value) if isinstance(value, TensorBase) else value
+        for name, index in saves_outputs:
+            own = None if index in statistics else index
+            saved[name] = None if outputs[index] is None else Saved(outputs[index], own)
         for index, output in enumerate(outputs):
             differentiable = output is not None and output._layout.dtype.is_differentiable
-            if rules and differentiable and index not in statistics:
+            if differentiable and index not in statistics:
                 output._edge = (record, index)
-        return record if rules else None
+        return record
 
-    def _common_backend(self, values: Sequence[Any]) -> Backend:
-        backends = {value._storage.backend for value in values if isinstance(value, TensorBase)}
-        if len(backends) == 1:
-            return backends.pop()
-        if not backends:
+    def _read(self, values: Sequence[Any]) -> tuple[Backend, tuple[Any, ...], list[Any], bool]:
+        """The values' device, descriptions and arguments to a launch, and whether all are aligned.
+
+        Every eager op pays for this, so it is one loop that seldom calls anything.
+        """
+        backend, low_bits = None, 0
+        described: list[Any] = []
+        arguments: list[Any] = []
+        for value in values:
+            if value is None:
+                described.append(None)
+                arguments.append(0)
+            elif isinstance(value, TensorBase):
+                storage = value._storage
+                if backend is None:
+                    backend = storage.backend
+                elif backend is not storage.backend:
+                    raise self._mixed_devices(values)
+                is_plain = not value._offset and storage.owner is not None
+                pointer = storage.pointer if is_plain else value._pointer
+                low_bits |= pointer
+                described.append(value._layout)
+                arguments.append(pointer)
+            else:
+                described.append(type(value))
+                arguments.append(value)
+        if backend is None:
             raise TypeError(f"{self.name}: expected a Tensor among its arguments.")
+        return backend, tuple(described), arguments, low_bits % ALIGNMENT == 0
+
+    def _mixed_devices(self, values: Sequence[Any]) -> RuntimeError:
+        backends = {value._storage.backend for value in values if isinstance(value, TensorBase)}
         found = " and ".join(sorted(str(backend.device) for backend in backends))
-        raise RuntimeError(
+        return RuntimeError(
             f"{self.name}: expected all tensors to be on the same device, but found {found}. "
             "Move one with .to(device)."
         )
@@ -295,6 +311,43 @@ class OpRecord(Record):
             return results + (None,) * (len(needs) - len(results))
         return [self.op.rules[index](values) if need else None for index, need in enumerate(needs)]
 
+    def has_made(self, result: Tensor, grads: Gradients, results: Gradients) -> bool:
+        """A rule keeps nothing, so its result is new unless it is what the rule was given."""
+        held = [x._storage for x in (*grads, *results) if x is not None]
+        held += [saved.storage for saved in self.saved_tensors()]
+        return held.count(result._storage) == 1
+
+
+class Demands(NamedTuple):
+    """What the rules that will run ask a record to keep, by name and position."""
+
+    needs: tuple[bool, ...]  # per input: whether it has both history and a rule
+    inputs: list[tuple[str, int]]
+    outputs: list[tuple[str, int]]
+    statistics: list[int]
+
+
+@functools.lru_cache(CACHED_PLANS)
+def _demands(op: Op, have_history: tuple[bool, ...]) -> Demands:
+    if op.joint_rule is not None:
+        needs, rules = have_history, [op.joint_rule]
+    else:
+        needs = tuple(has and index in op.rules for index, has in enumerate(have_history))
+        rules = [op.rules[index] for index, need in enumerate(needs) if need]
+    names = {name for rule in rules for name in rule.names}
+    return Demands(
+        needs,
+        [(name, index) for index, name in enumerate(op.inputs) if name in names],
+        [(name, index) for index, name in enumerate(op.outputs) if name in names - {*op.inputs}],
+        [op.outputs.index(name) for name in op.statistics],
+    )
+
+
+def _launch(backend: Backend, plan: Plan, arguments: list[Any]) -> None:
+    _owner, workspace = backend.allocate(plan.workspace) if plan.workspace else (None, 0)
+    arguments.append(workspace)
+    plan.launch(arguments)
+
 
 def describe(value: Any) -> Any:
     """What a plan may depend on: a tensor's layout, a number's type."""
@@ -308,7 +361,8 @@ def _has_aligned_rows(layout: Layout) -> bool:
     return inner == 1 and all(x and x * layout.dtype.itemsize % ALIGNMENT == 0 for x in outer)
 
 
-def _edges_of(inputs: Sequence[Any]) -> list[Edge | None] | None:
+def edges_of(inputs: Sequence[Any]) -> list[Edge | None] | None:
+    """The history of each input, or None if none has any."""
     edges = [value._current_edge() if isinstance(value, TensorBase) else None for value in inputs]
     return edges if any(edges) else None
 
@@ -335,9 +389,9 @@ def _refuse_complex(op: Op, inputs: Sequence[Any]) -> None:
 
 
 @functools.lru_cache(CACHED_PLANS)
-def output_layouts(op: Op, inputs: tuple[Any, ...], settings: Settings = ()) -> Sequence[Any]:
+def output_layouts(op: Op, inputs: tuple[Any, ...], settings: Settings = ()) -> tuple[Any, ...]:
     _refuse_complex(op, inputs)
-    return _as_tuple(op.infer(*inputs, **dict(settings)))
+    return tuple(_as_tuple(op.infer(*inputs, **dict(settings))))
 
 
 @functools.lru_cache(CACHED_PLANS)

@@ -17,11 +17,8 @@ from minifw.core.state import state
 class Writes:
     """How often some memory was written. Two Storages over the same bytes share one."""
 
-    __slots__ = ("total", "watched")
-
-    def __init__(self) -> None:
-        self.watched = 0  # those that autograd hears of: not through `.data`
-        self.total = 0
+    watched = 0  # those that autograd hears of: not through `.data`
+    total = 0
 
 
 class Storage:
@@ -59,7 +56,8 @@ def overlap_unseen(written: Collection[Storage], others: Collection[Storage]) ->
 def new_storage(backend: Backend, nbytes: int) -> Storage:
     if state.tracer is not None:
         return state.tracer.new_storage(backend, nbytes)
-    return Storage(backend, nbytes, *backend.allocate(nbytes))
+    owner, pointer = backend.allocate(nbytes)
+    return Storage(backend, nbytes, owner, pointer)
 
 
 # Kernels get addresses. One buffer over the whole address space turns an address into an array

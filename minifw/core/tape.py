@@ -72,6 +72,10 @@ class Record:
         """A gradient per input from a gradient per output. None stands for zero."""
         raise NotImplementedError
 
+    def has_made(self, result: Tensor, grads: Gradients, results: Gradients) -> bool:
+        """Whether `result`, among the `results` of `backward(grads)`, has memory of its own."""
+        return False
+
     def check_whole(self, output: int) -> None:
         """Raise if only part of this output's gradient would arrive here, for someone to see."""
 
@@ -90,7 +94,7 @@ class Record:
         return [value for value in (self.saved or {}).values() if type(value) is Saved]
 
     def release(self) -> None:
-        if self.saved_tensors():
+        if self.saved and Saved in map(type, self.saved.values()):
             self.saved = None
 
     def __repr__(self) -> str:
@@ -133,11 +137,13 @@ class Leaf(Record):
             state.tracer.touch_grad(self, reads=False)
         self.stored_grad = grad
 
-    def accumulate(self, grad: Tensor) -> None:
+    def accumulate(self, grad: Tensor, is_private: bool = False) -> None:
+        """Unless it `is_private`, the same gradient may reach other leaves, or be the caller's."""
         existing = self.grad
         if existing is None:
-            # Always a copy: the same gradient may reach other leaves, or be the caller's.
-            self.grad = grad._copied_as(self.layout.like())
+            layout = self.layout.like()
+            fits = is_private and grad._layout == layout and grad._storage.nbytes == layout.nbytes
+            self.grad = grad._alias() if fits else grad._copied_as(layout)
         elif state.grad_enabled:
             self.grad = existing + grad
         else:

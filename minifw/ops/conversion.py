@@ -43,7 +43,8 @@ def _transfer(input: Tensor, backend: Backend) -> Tensor:
 
 
 def copied_as(input: Tensor, layout: Layout) -> Tensor:
-    return COPY(input, layout=layout)
+    result: Tensor = COPY.apply((input,), {"layout": layout})[0]
+    return result
 
 
 def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:

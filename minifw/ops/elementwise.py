@@ -109,10 +109,18 @@ class Elementwise(Op):
         self.rules = {self.inputs.index(input): Rule(rule) for input, rule in rules.items()}
 
     def __call__(self, *inputs: Any, out: Tensor | None = None, **settings: Any) -> Tensor:
-        return super().__call__(*self.operands(inputs, out), out=out, **settings)
+        targets = None if out is None else (out,)
+        result: Tensor = self.apply(self.operands(inputs, out), settings, targets)[0]
+        return result
 
-    def operands(self, inputs: Sequence[Any], out: Tensor | None = None) -> list[Any]:
+    def operands(self, inputs: Sequence[Any], out: Tensor | None = None) -> Sequence[Any]:
         """Real numbers, and tensors on one device: a 0-d CPU tensor follows the others."""
+        for value in inputs:
+            if not (value._layout.shape if isinstance(value, TensorBase) else type(value) is float):
+                return self._converted(inputs, out)
+        return inputs
+
+    def _converted(self, inputs: Sequence[Any], out: Tensor | None) -> Sequence[Any]:
         values = [as_operand(self.name, value) for value in inputs]
         tensors = [value for value in values if isinstance(value, TensorBase)]
         if len(tensors) < len(values) and complex in map(type, values):
@@ -261,13 +269,20 @@ COPY = Copy()
 
 
 class FusionGroup(Op):
-    """Several elementwise ops as one kernel. Only the compiler makes these."""
+    """Several elementwise ops as one kernel, for the compiler and for `F.fusion_group`."""
 
     takes_complex = True
 
     def __init__(self) -> None:
         super().__init__()
         self.kernel = "map"
+
+    def can_store(self, inputs: Sequence[Any], index: int, usual: Layout, layout: Layout) -> bool:
+        """The last step may be a cast, whose rounding is that of the store."""
+        return layout.dtype is usual.dtype
+
+    def can_load(self, index: int, layout: Layout) -> bool:
+        return True
 
 
 FUSION_GROUP = FusionGroup()

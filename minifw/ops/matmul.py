@@ -14,9 +14,11 @@ from minifw.core.backend import Signature
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout, broadcast_shapes
 from minifw.core.modes import autocast_down
-from minifw.core.op import Op
+from minifw.core.op import Op, describe, edges_of, output_layouts
+from minifw.core.state import state
+from minifw.core.tensor_base import allocate
 from minifw.ops.joining import pad, stack
-from minifw.ops.views import as_complex, view_as_real
+from minifw.ops.views import PERMUTE, as_complex, reshaped, view_as_real
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -63,7 +65,7 @@ class Matmul(Op):
 
     def grad_b(self, grad: Tensor, a: Tensor, layouts: Sequence[Layout]) -> Tensor:
         if layouts[1].ndim == 2:
-            a, grad = a.flatten(0, -2), grad.flatten(0, -2)
+            a, grad = _rows(a), _rows(grad)
         if layouts[1].strides[-1] != 1:  # a transposed weight gets its gradient in its own order
             return product(grad.mT, a).mT
         return product(a.mT, grad)
@@ -78,10 +80,34 @@ class ProductMap(Op):
     """
 
 
-MATMUL, PRODUCT_MAP = Matmul(), ProductMap()
+class Linear(Op):
+    """The history of an eager `linear`: one record for its casts, its transpose and its product.
+
+    It saves the operands as cast, but its edges and `layouts` are those from before. A trace keeps
+    the separate records, which the passes match, and gains the same from its late passes.
+    """
+
+    def infer(self, x: Layout, weight: Layout, bias: Layout | None) -> Layout:
+        return MATMUL.infer(x, weight.permuted((1, 0)), bias)
+
+    def grad_x(self, grad: Tensor, weight: Tensor, layouts: Sequence[Layout]) -> Tensor:
+        return product(grad, weight, widens=layouts[0].dtype is dtypes.float32)
+
+    def grad_weight(self, grad: Tensor, x: Tensor, layouts: Sequence[Layout]) -> Tensor:
+        return product(_rows(grad).mT, _rows(x), widens=layouts[1].dtype is dtypes.float32)
+
+    def grad_bias(self, grad: Tensor) -> Tensor:
+        return grad
 
 
-@functools.lru_cache(4096)
+MATMUL, PRODUCT_MAP, LINEAR = Matmul(), ProductMap(), Linear()
+
+
+def _rows(x: Tensor) -> Tensor:
+    shape = x._layout.shape
+    return x if len(shape) == 2 else reshaped(x, (math.prod(shape[:-1]), shape[-1]))
+
+
 def _suits_blas(x: Layout, *, as_rows: bool) -> bool:
     """BLAS takes a matrix with one unit stride, and one stride from matrix to matrix."""
     shape = (
@@ -95,7 +121,7 @@ def _suits_blas(x: Layout, *, as_rows: bool) -> bool:
 
 def _gains_from_padding(a: Layout, b: Layout) -> bool:
     *batch, inner, columns = b.shape
-    is_odd = bool(inner % ROW_MULTIPLE or columns % ROW_MULTIPLE)
+    is_odd = a.dtype in dtypes.HALVES and bool(inner % ROW_MULTIPLE or columns % ROW_MULTIPLE)
     return is_odd and not batch and a.numel * columns >= SMALLEST_PADDED_PRODUCT
 
 
@@ -116,21 +142,32 @@ def _complex_product(a: Tensor, b: Tensor) -> Tensor:
     return as_complex(product(view_as_real(a).flatten(-2), rows).unflatten(-1, (b.shape[-1], 2)))
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`Matmul`, after copying any operand whose strides BLAS could not follow."""
-    if a.dtype.is_complex:
-        return _complex_product(a, b) if bias is None else _complex_product(a, b) + bias
-    if a.dtype in dtypes.HALVES and _gains_from_padding(a._layout, b._layout):
-        return _padded_product(a, b, bias)
-    if not _suits_blas(a._layout, as_rows=b.ndim == 2):
-        a = a.contiguous()
-    if not _suits_blas(b._layout, as_rows=False):
-        b = b.contiguous()
+@functools.lru_cache(4096)
+def _is_one_matmul(a: Layout, b: Layout) -> bool:
+    suits = _suits_blas(a, as_rows=b.ndim == 2) and _suits_blas(b, as_rows=False)
+    return suits and not (a.dtype.is_complex or _gains_from_padding(a, b))
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None, *, widens: bool = False) -> Tensor:
+    """`Matmul`, after copying any operand whose strides BLAS could not follow.
+
+    With `widens`, a product of halves may stay in the float32 that it was summed in.
+    """
+    if not _is_one_matmul(a._layout, b._layout):
+        if a.dtype.is_complex:
+            return _complex_product(a, b) if bias is None else _complex_product(a, b) + bias
+        if _gains_from_padding(a._layout, b._layout):
+            return _padded_product(a, b, bias)
+        a = a if _suits_blas(a._layout, as_rows=b.ndim == 2) else a.contiguous()
+        b = b if _suits_blas(b._layout, as_rows=False) else b.contiguous()
+    if widens and bias is None and not state.grad_enabled:
+        (usual,) = output_layouts(MATMUL, (a._layout, b._layout, None))
+        return MATMUL(a, b, None, out=allocate(a._storage.backend, usual.like(dtypes.float32)))
     return MATMUL(a, b, None if bias is None else bias.contiguous())
 
 
 def _check_dtypes(op: str, *tensors: Tensor | None) -> None:
-    found = [x.dtype for x in tensors if x is not None]
+    found = [x._layout.dtype for x in tensors if x is not None]
     if len(set(found)) > 1 or found[0] is dtypes.bool:
         raise RuntimeError(
             f"{op}: the operands must have the same dtype, and not bool, but got "
@@ -185,15 +222,24 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias."""
+    given = input, weight, bias
     x, weight, bias = autocast_down(input), autocast_down(weight), autocast_down(bias)
     _check_dtypes("linear", x, weight, bias)
-    if not x.ndim or weight.ndim not in (1, 2) or x.shape[-1] != weight.shape[-1]:
-        hint = "; did you mean weight.T?" if x.shape[-1:] == weight.shape[:1] else "."
+    shape, sizes = x._layout.shape, weight._layout.shape
+    if not shape or len(sizes) not in (1, 2) or shape[-1] != sizes[-1]:
+        hint = "; did you mean weight.T?" if shape[-1:] == sizes[:1] else "."
         raise RuntimeError(
-            f"linear: input {tuple(x.shape)} and weight {tuple(weight.shape)} must end in the "
+            f"linear: input {shape} and weight {sizes} must end in the "
             f"same size. Weights are (out_features, in_features){hint}"
         )
-    if x.ndim > 1 and weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
+    if len(shape) == 1 or len(sizes) == 1 or (bias is not None and bias.shape != sizes[:1]):
+        result = matmul(x, weight.t())
+        return result if bias is None else result + bias
+    turned = PERMUTE(weight._alias(), order=(1, 0))
+    is_plain = weight._layout.is_contiguous and _is_one_matmul(x._layout, turned._layout)
+    if state.tracer is not None or not is_plain:
         return product(x, weight.t(), bias)
-    result = matmul(x, weight.t())
-    return result if bias is None else result + bias
+    result = MATMUL(x._alias(), turned, None if bias is None else bias._alias().contiguous())
+    if state.grad_enabled and (edges := edges_of(given)):
+        LINEAR.extend_tape(edges, [*map(describe, given)], (x, weight, bias), (result,), {})
+    return result

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,15 +17,15 @@ from minifw.ops.joining import stack
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
-Item = TypeVar("Item", bound="Sequence[Tensor]")
+Item = TypeVar("Item")
 
 
-def _alike(items: Iterable[Item]) -> list[list[Item]]:
-    """The items grouped by the device and dtype of their first tensor: a kernel takes one group."""
-    groups: dict[Any, list[Item]] = {}
-    for item in items:
-        groups.setdefault((item[0].device, item[0].dtype), []).append(item)
-    return list(groups.values())
+def _alike(leads: Sequence[Tensor], items: Sequence[Item]) -> Iterable[list[Item]]:
+    """The items grouped by the device and dtype of their leads: a kernel takes one group."""
+    groups: dict[Any, list[Item]] = defaultdict(list)
+    for lead, item in zip(leads, items, strict=True):
+        groups[lead._storage.backend, lead._layout.dtype].append(item)
+    return groups.values()
 
 
 class SumOfSquares(Op):
@@ -97,21 +99,20 @@ BAD_INDEX_FLAG = BadIndexFlag()
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
     """The 2-norm of all the tensors' elements together, on the first one's device."""
-    groups = _alike([x] for x in tensors)
-    sums = [SUM_OF_SQUARES(*(x for (x,) in group)).to(tensors[0].device) for group in groups]
+    sums = [SUM_OF_SQUARES(*group).to(tensors[0].device) for group in _alike(tensors, tensors)]
     return sum(sums[1:], sums[0]).sqrt()
 
 
 def scale_all_(tensors: Sequence[Tensor], factor: Tensor) -> None:
-    for group in _alike([x] for x in tensors):
-        targets = [x for (x,) in group]
+    for targets in _alike(tensors, tensors):
         SCALE_ALL.apply((factor.to(targets[0].device), *targets), {}, out=targets)
 
 
 def adam_step_(states: Sequence[Sequence[Tensor]], read_settings: Any, **switches: bool) -> None:
     """Update parameters and their states, each given in the order that `AdamStep` lists."""
-    for group in _alike(states):
+    for group in _alike([tensors[0] for tensors in states], states):
         settings = feed(group[0][0]._storage.backend, read_settings)
-        inputs = [x for tensors in group for x in tensors]
-        written = [x for parameter, _, *rest in group for x in (parameter, *rest)]
+        inputs = list(itertools.chain.from_iterable(group))
+        written = inputs.copy()
+        del written[1 :: len(group[0])]  # the gradients
         ADAM_STEP.apply((settings, *inputs), switches, out=written)

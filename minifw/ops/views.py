@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -37,7 +38,7 @@ class Reshape(View):
         return [(layout, 0)]
 
     def grad_x(self, grad: Tensor, layouts: Sequence[Layout]) -> Tensor:
-        return reshape(grad, layouts[0].shape)
+        return reshaped(grad, layouts[0].shape)
 
 
 class Permute(View):
@@ -261,9 +262,10 @@ def as_strided(
     return window_of(input, layout, offset - input._offset)
 
 
-def _resolved(op: str, old: Shape, sizes: Sequence[Any]) -> Shape:
+@functools.lru_cache(4096)
+def _resolved(op: str, old: Shape, shape: Shape) -> Shape:
     """The shape with its -1 worked out."""
-    shape, count = as_ints(sizes), math.prod(old)
+    count = math.prod(old)
     known = math.prod(size for size in shape if size != -1)
     resolved = shape
     if shape.count(-1) == 1 and known > 0:
@@ -274,14 +276,17 @@ def _resolved(op: str, old: Shape, sizes: Sequence[Any]) -> Shape:
 
 
 def view(input: Tensor, *shape: Any) -> Tensor:
-    return RESHAPE(input, shape=_resolved("view", input._layout.shape, shape))
+    return RESHAPE(input, shape=_resolved("view", input._layout.shape, as_ints(shape)))
 
 
 def reshape(input: Tensor, *shape: Any) -> Tensor:
     """A view if the strides allow one, else a copy."""
-    resolved = _resolved("reshape", input._layout.shape, shape)
-    viewable = input._layout.reshaped(resolved) is not None
-    return RESHAPE(input if viewable else input.contiguous(), shape=resolved)
+    return reshaped(input, _resolved("reshape", input._layout.shape, as_ints(shape)))
+
+
+def reshaped(input: Tensor, shape: Shape) -> Tensor:
+    """`reshape`, to a shape that is known to be whole and right."""
+    return RESHAPE(input if input._layout.reshaped(shape) else input.contiguous(), shape=shape)
 
 
 def view_as(input: Tensor, other: Tensor) -> Tensor:
@@ -302,7 +307,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     dim, shape = check_dim("unflatten", dim, input.ndim), input._layout.shape
-    parts = _resolved("unflatten", shape[dim : dim + 1], [sizes])
+    parts = _resolved("unflatten", shape[dim : dim + 1], as_ints([sizes]))
     return view(input, (*shape[:dim], *parts, *shape[dim + 1 :]))
 
 
@@ -327,10 +332,15 @@ def permute(input: Tensor, *dims: Any) -> Tensor:
     return PERMUTE(input, order=order)
 
 
-def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
-    first, second = (check_dim("transpose", dim, input.ndim) for dim in (dim0, dim1))
+@functools.lru_cache(4096)
+def _swapping(ndim: int, dim0: int, dim1: int) -> Shape:
+    first, second = (check_dim("transpose", dim, ndim) for dim in (dim0, dim1))
     swapped = {first: second, second: first}
-    return PERMUTE(input, order=tuple(swapped.get(dim, dim) for dim in range(input.ndim)))
+    return tuple(swapped.get(dim, dim) for dim in range(ndim))
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    return PERMUTE(input, order=_swapping(input.ndim, operator.index(dim0), operator.index(dim1)))
 
 
 def t(input: Tensor) -> Tensor:

@@ -22,15 +22,16 @@ CORRECTION_BYTES = 16
 class Batch(NamedTuple):
     """The tensors of one launch."""
 
-    members: list[int]  # positions in the lists
+    members: slice  # of the lists
     blocks: int
     extents: list[int]  # the first two fields of a `Tensors`
 
     def addresses(self, pointers: Sequence[int]) -> list[int]:
-        return [pointers[i] for i in self.members] + [0] * (CAPACITY - len(self.members))
+        own = pointers[self.members]
+        return [*own, *[0] * (CAPACITY - len(own))]
 
     def fields(self, *lists: Sequence[int]) -> list[int]:
-        return self.extents + [x for pointers in lists for x in self.addresses(pointers)]
+        return sum(map(self.addresses, lists), self.extents)
 
 
 def _batches(*lists: Sequence[Layout]) -> list[Batch] | None:
@@ -41,13 +42,13 @@ def _batches(*lists: Sequence[Layout]) -> list[Batch] | None:
         return None
     batches = []
     for start in range(0, len(lists[0]), CAPACITY):
-        sizes = [x.numel for x in lists[0][start : start + CAPACITY]]
-        members = list(range(start, start + len(sizes)))
-        sizes += [0] * (CAPACITY - len(sizes))
+        members = slice(start, start + CAPACITY)
+        sizes = [x.numel for x in lists[0][members]]
+        unused = [0] * (CAPACITY - len(sizes))
         # An empty tensor still gets a block, so that no launch is empty.
-        counts = [ceil_div(size, CHUNK) or int(i < len(members)) for i, size in enumerate(sizes)]
-        *firsts, blocks = itertools.accumulate(counts, initial=0)
-        batches.append(Batch(members, blocks, firsts + sizes))
+        counts = [ceil_div(size, CHUNK) or 1 for size in sizes]
+        *firsts, blocks = itertools.accumulate(counts + unused, initial=0)
+        batches.append(Batch(members, blocks, firsts + sizes + unused))
     return batches
 
 

@@ -106,16 +106,18 @@ class DriverRuntime(Runtime):
         return _thread.stream
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
-        _ = self.stream
+        if _thread.runtime is not self:
+            _ = self.stream
         try:
-            memory = self._pool.malloc(max(nbytes, 1))
+            memory = self._pool.malloc(nbytes or 1)
         except cupy.cuda.memory.OutOfMemoryError:
             raise MemoryError(
                 f"CUDA out of memory: asked for {nbytes / 2**20:,.0f} MiB while minifw holds "
                 f"{self.used_bytes() / 2**20:,.0f} MiB of the card's "
                 f"{self._capacity / 2**20:,.0f}. Try a smaller batch."
             ) from None
-        self.peak_bytes = max(self.peak_bytes, self._pool.used_bytes())
+        if (used := self._pool.used_bytes()) > self.peak_bytes:
+            self.peak_bytes = used
         return memory, memory.ptr
 
     def used_bytes(self) -> int:

@@ -50,8 +50,10 @@ class Module:
         return next((kind for kind in _REGISTRIES if name in vars(self).get(kind, ())), None)
 
     def __getattr__(self, name: str) -> Any:
-        if kind := self._registry_of(name):
-            return vars(self)[kind][name]
+        own = self.__dict__
+        for kind in _REGISTRIES:
+            if name in own.get(kind, ()):
+                return own[kind][name]
         if name == "forward":
             return self._missing_forward
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
