@@ -160,10 +160,8 @@ class Graph:
 
     def can_wait(self, nodes: Iterable[Node], until: Node) -> bool:
         """Whether they would compute the same after `until`. Their readers must move with them."""
-        return all(
-            self.is_pure(node) and not any(self.is_written(x.slot, node, until) for x in node.reads)
-            for node in nodes
-        )
+        touched = ((node, place.slot) for node in nodes for place in node.reads + node.writes)
+        return not any(self.is_written(slot, node, until) for node, slot in touched)
 
     def after(self, node: Node) -> Iterator[Position]:
         """New positions right after a node, and so ahead of any that were made there before."""

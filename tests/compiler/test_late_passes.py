@@ -22,7 +22,8 @@ def differentiated(function, device, shape, dtype=minifw.float32, **options):
 
         def step(x, upstream):
             y = function(x, *vectors)
-            return y.detach(), grad(y, [x, *vectors], upstream.to(y), allow_unused=True)
+            found = grad(y, [x, *vectors], upstream.to(y), allow_unused=True)
+            return y.detach(), found
 
         step = compile(step)
         for i in range(2):
@@ -61,6 +62,26 @@ def test_an_unforeseen_norm_is_one_kernel_each_way_and_one_for_its_parameters(
     precision = "bfloat16" if dtype is minifw.bfloat16 else "float32"
     assert launches(differentiated(norm, cuda, shape, dtype, precision=precision)) == {
         "row_group": 3
+    }
+
+
+def test_a_group_may_make_a_gradient_that_is_clipped_later(cuda):
+    def scenario(compile):
+        layer = nn.LayerNorm(8).to(cuda)
+
+        def step(x):
+            layer.zero_grad()
+            l1_norm(x, layer.weight, layer.bias).backward(x.detach())
+            nn.utils.clip_grad_norm_(layer.parameters(), 0.1)
+
+        x = randn(5, 8, device=cuda, requires_grad=True)
+        yield compile(step)(x), x.grad, grads(layer)
+
+    assert launches(check(scenario)) == {
+        "row_group": 3,
+        "sum_of_squares": 2,
+        "fusion_group": 1,
+        "scale_all": 1,
     }
 
 
@@ -181,14 +202,14 @@ def test_chunked_logits_never_exist_whole(device, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_BYTES", 2**18)
     weight = randn(1024, 4, device=device, requires_grad=True)
     x, targets = randn(512, 4, device=device), minifw.arange(512, device=device)
-    monkeypatch.setattr(x._storage.backend, "arena_slack", 0)
 
     def step():
         return grad(F.cross_entropy(F.linear(x, weight), targets), weight)[0]
 
     compiled = minifw.compile(step)
     assert minifw.allclose(compiled(), step(), atol=1e-6)
-    assert compiled._cache.recordings[0].program.arena_bytes < 2**20  # the logits take twice that
+    nodes = [node for node, _ in compiled._cache.recordings[0].program._steps]
+    assert max(place.slot.nbytes for node in nodes for place in node.writes) == 2**18
 
 
 def test_a_bad_target_is_still_reported(cuda):

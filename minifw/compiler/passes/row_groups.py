@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from minifw.compiler.graph import Graph, Node
 from minifw.compiler.passes.base import LatePass
 from minifw.compiler.passes.formulas import Work, joined, work_of
-from minifw.compiler.places import Place, steps_of
+from minifw.compiler.places import Origin, Place, steps_of
 from minifw.core import dtypes
 from minifw.core.formula import Along, Fold, Formula, Operand, Step
 from minifw.core.layout import Layout, Shape
@@ -86,9 +86,18 @@ class Group:
         layout = place.layout
         return place.slot, place.offset, layout.dtype, steps_of(layout.broadcast(self.shape))
 
+    def _makes_new_values(self, node: Node) -> bool:
+        """They may be changed later, as clipping changes a gradient."""
+        return all(
+            x.slot.origin is Origin.STEP
+            and x.fills_slot
+            and all(node.position <= other.position for other in self.graph.writers[x.slot])
+            for x in node.writes
+        )
+
     def _try(self, node: Node) -> bool:
         work = self._work_of(node) if node.phase == self.phase else None
-        if work is None or not self.graph.is_pure(node):
+        if work is None or not self._makes_new_values(node):
             return False
         self.members[node] = work
         if next(self._flaws(), None) is None:

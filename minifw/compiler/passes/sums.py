@@ -75,12 +75,12 @@ class SumsIntoProducts(LatePass):
         if sooner or not (stays_narrow or _can_write_sooner(graph, total, product, add)):
             return False
         graph.change(product, inputs=[*product.inputs[:2], addend], outputs=[target])
+        if reader is not add:
+            graph.remove(reader)
         if stays_narrow:
-            graph.change(add, op=COPY, inputs=[add.inputs[index]])
+            graph.change(add, op=COPY, inputs=[made])
         else:
             graph.remove(add)
-            if reader is not add:
-                graph.remove(reader)
         return True
 
 
