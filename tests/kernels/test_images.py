@@ -4,6 +4,8 @@ import pytest
 
 import minifw
 from minifw.autograd import gradcheck
+from minifw.core.op import find_plan
+from minifw.kernels.cuda import cudnn_convolution
 from minifw.nn import functional as F
 from tests.kernels.helpers import launches, relative_error, values_and_gradients
 
@@ -173,6 +175,32 @@ def test_cudnn_convolves_in_full_precision(shapes, settings, dtype, channels_las
         y = convolve(x, weight)
         minifw.autograd.grad(y, [x, weight], y.detach())
     assert bool(counts) == (dtype is minifw.float64), "only float64 runs the definition"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [minifw.float16, minifw.bfloat16], ids=str)
+@pytest.mark.parametrize("groups", [1, 8, 32])
+def test_every_engine_that_timing_may_choose_rounds_once(groups, dtype, cuda, monkeypatch):
+    """Engines are refused by number, so this is what notices another cuDNN's numbering."""
+
+    def step(x, weight, upstream):
+        x, weight = (each.detach().requires_grad_() for each in (x, weight))
+        y = F.conv2d(x, weight, padding=1, groups=groups)
+        return y.detach(), *minifw.autograd.grad(y, [x, weight], upstream)
+
+    images, filters = (16, 32, 14, 14), (32, 32 // groups, 3, 3)
+    inputs = [minifw.randn(shape).to(dtype) for shape in (images, filters, images)]
+    expected = step(*(x.double() for x in inputs))
+    for rank in range(cudnn_convolution.SUGGESTIONS):
+
+        def choose(runtime, kind, key, choices, launch, rank=rank):
+            return list(choices)[: rank + 1][-1]
+
+        monkeypatch.setattr(cudnn_convolution, "fastest", choose)
+        found = minifw.compile(step, fullgraph=True)(*(placed(x, cuda, True) for x in inputs))
+        find_plan.cache_clear()
+        for result, exact in zip(found, expected, strict=True):
+            assert relative_error(result, exact) < 1.25 * relative_error(exact.to(dtype), exact)
 
 
 @ORDERS

@@ -19,7 +19,7 @@ from minifw.kernels.cuda.cudnn import handle_on_stream, library
 from minifw.kernels.cuda.tuning import fastest
 from minifw.kernels.shaping import tensors_of
 
-SUGGESTIONS = 12
+HEURISTICS, SUGGESTIONS = ("A", "FALLBACK"), 12
 SMALLEST_WORKSPACE = 32 << 20  # the room that a timed engine has, unless the first needs more
 # Not float64: the frontend hands cuDNN a float32 alpha and beta, where it then needs float64 ones.
 DATA_TYPES = {dtypes.float16: "HALF", dtypes.bfloat16: "BFLOAT16", dtypes.float32: "FLOAT"}
@@ -31,6 +31,9 @@ REFUSED_NOTES = [
     "WINOGRAD",
     "NONDETERMINISTIC",
 ]
+# These carry no such note, yet a half-precision result has up to nine times the error of one
+# rounding. They are suggested for grouped filters. The numbers are cuDNN 9.19's.
+REFUSED_ENGINES = {"conv_wgrad": ("eng47", "eng61")}
 
 
 class Convolution:
@@ -39,7 +42,9 @@ class Convolution:
     def __init__(self, runtime: Any, node: str, layouts: Sequence[Layout], geometry: Any) -> None:
         self.runtime, element = runtime, layouts[0].dtype
         self.cudnn, _ = cudnn, handle = library(runtime)
-        self.key = repr((node, element, geometry, runtime.name, cudnn.backend_version()))
+        self.refused = REFUSED_ENGINES.get(node, ())
+        offered = cudnn.backend_version(), HEURISTICS, SMALLEST_WORKSPACE, self.refused
+        self.key = repr((node, element, geometry, runtime.name, offered))
         graph = self.graph = cudnn.pygraph(
             io_data_type=getattr(cudnn.data_type, DATA_TYPES[element]),
             intermediate_data_type=cudnn.data_type.FLOAT,
@@ -54,7 +59,7 @@ class Convolution:
         out.set_output(True).set_dim(layouts[2].shape).set_stride(layouts[2].strides).set_uid(3)
         graph.validate()
         graph.build_operation_graph()
-        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        graph.create_execution_plans([getattr(cudnn.heur_mode, mode) for mode in HEURISTICS])
         # On tensor cores, float32 would be cut to TF32.
         notes = [*REFUSED_NOTES, *["TENSOR_CORE"] * (element is dtypes.float32)]
         graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in notes])
@@ -68,7 +73,8 @@ class Convolution:
                 self.graph.build_plan_at_index(index)
             except (self.cudnn.cudnnGraphNotSupportedError, RuntimeError):
                 continue
-            yield index
+            if self.graph.get_plan_name_at_index(index).partition("_")[0] not in self.refused:
+                yield index
 
     def plan(self) -> Plan | None:
         if self.choice is None:
