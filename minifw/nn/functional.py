@@ -1,39 +1,110 @@
 """The layers as functions, and the fused ops."""
 
 from minifw.ops.activations import gelu, relu, silu
+from minifw.ops.add_norms import (
+    fused_layer_norm,
+    fused_rms_norm,
+    linear_add_layer_norm,
+    skip_layer_norm,
+)
 from minifw.ops.attention import scaled_dot_product_attention
+from minifw.ops.batch_norm import batch_norm, batch_norm_act, batch_norm_add_act
+from minifw.ops.concat import transpose_flatten_concat
+from minifw.ops.convolution import conv1d, conv2d
+from minifw.ops.ctc import ctc_loss
 from minifw.ops.dropout import bias_act_dropout, bias_dropout_add, dropout
 from minifw.ops.embedding import embedding
+from minifw.ops.embedding_norm import embedding_sum_layer_norm
+from minifw.ops.fourier import fft, ifft, irfft, rfft
+from minifw.ops.fused_convolution import conv2d_bias_act, conv2d_bn_stats, conv2d_inception
+from minifw.ops.fusion_group import fusion_group, swiglu
 from minifw.ops.gathering import one_hot
 from minifw.ops.joining import pad
 from minifw.ops.losses import cross_entropy, mse_loss, nll_loss
 from minifw.ops.matmul import linear
 from minifw.ops.norms import bias_dropout_add_layer_norm, layer_norm, rms_norm
+from minifw.ops.packed_attention import (
+    memory_efficient_attention,
+    multihead_matmul,
+    packed_self_attention,
+)
+from minifw.ops.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
+)
+from minifw.ops.recurrent import fused_gru, fused_lstm
+from minifw.ops.rnnt import rnnt_loss
 from minifw.ops.rotary import rotary_embedding
+from minifw.ops.saturating import relu6
 from minifw.ops.softmax import log_softmax, softmax
+from minifw.ops.transformer import fused_attention, fused_encoder_layer, fused_feedforward
 from minifw.ops.unary import sigmoid, tanh
+from minifw.ops.windows import fold, unfold
 
 __all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "batch_norm",
+    "batch_norm_act",
+    "batch_norm_add_act",
     "bias_act_dropout",
     "bias_dropout_add",
     "bias_dropout_add_layer_norm",
+    "conv1d",
+    "conv2d",
+    "conv2d_bias_act",
+    "conv2d_bn_stats",
+    "conv2d_inception",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "embedding",
+    "embedding_sum_layer_norm",
+    "fft",
+    "fold",
+    "fused_attention",
+    "fused_encoder_layer",
+    "fused_feedforward",
+    "fused_gru",
+    "fused_layer_norm",
+    "fused_lstm",
+    "fused_rms_norm",
+    "fusion_group",
     "gelu",
+    "ifft",
+    "irfft",
     "layer_norm",
     "linear",
+    "linear_add_layer_norm",
     "log_softmax",
+    "max_pool1d",
+    "max_pool2d",
+    "memory_efficient_attention",
     "mse_loss",
+    "multihead_matmul",
     "nll_loss",
     "one_hot",
+    "packed_self_attention",
     "pad",
     "relu",
+    "relu6",
+    "rfft",
     "rms_norm",
+    "rnnt_loss",
     "rotary_embedding",
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",
+    "skip_layer_norm",
     "softmax",
+    "swiglu",
     "tanh",
+    "transpose_flatten_concat",
+    "unfold",
 ]

@@ -68,6 +68,3 @@ class TransposeFlattenConcat(Pass):
             return _joined(parts, rows).view(whole.shape)
 
         return len(found) > 1 and match.replace([node, *found], fused)
-
-
-PASSES = [TransposeFlattenConcat()]

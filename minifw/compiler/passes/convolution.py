@@ -34,10 +34,6 @@ def _is_bias(node: Node) -> bool:
     return _is_open(node) and node.inputs[WEIGHT] is None and node.inputs[MEAN] is None
 
 
-def _is_norm(node: Node) -> bool:
-    return _is_open(node) and not _is_bias(node)
-
-
 def _long_steps(layout: Layout) -> list[tuple[int, int]]:
     return [(size, stride) for size, stride in steps_of(layout) if size > 1]
 
@@ -101,11 +97,11 @@ class FoldBatchNorm(Pass):
         return match.replace([x for x in nodes if x is not None], fused)
 
 
-class AddAndActivation(Pass):
-    """A `BatchNorm` that `fits`, [add], [an activation]."""
+class _AddAndActivation(Pass):
+    """A `BatchNorm` that fits, [add], [an activation]."""
 
-    def __init__(self, name: str, fits: Callable[[Node], bool]) -> None:
-        self.name, self._fits = name, fits
+    def _fits(self, node: Node) -> bool:
+        raise NotImplementedError
 
     def rewrite(self, node: Node, match: Match) -> bool:
         if node.op not in ACT_NAMES:
@@ -135,6 +131,20 @@ class AddAndActivation(Pass):
         return match.replace(nodes, fused)
 
 
+class BatchNormAct(_AddAndActivation):
+    name = "batch_norm_act"
+
+    def _fits(self, node: Node) -> bool:
+        return _is_open(node) and not _is_bias(node)
+
+
+class Conv2dBiasAct(_AddAndActivation):
+    name = "conv2d_bias_act"
+
+    def _fits(self, node: Node) -> bool:
+        return _is_bias(node)
+
+
 class GradientSums(LatePass):
     """A residual block's input has two gradients, which batch norm's backward adds as it reads."""
 
@@ -159,11 +169,3 @@ class GradientSums(LatePass):
         graph.remove(add)
         graph.change(node, inputs=[*add.inputs, *rest])
         return True
-
-
-PASSES = (
-    FoldBatchNorm(),
-    AddAndActivation("batch_norm_act", _is_norm),
-    AddAndActivation("conv2d_bias_act", _is_bias),
-    GradientSums(),
-)

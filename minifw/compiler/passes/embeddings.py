@@ -63,6 +63,3 @@ class EmbeddingSumLayerNorm(Pass):
             return EMBEDDING_NORM(*match.inputs(node)[1:], *tables, *ids, **node.settings)
 
         return match.replace([node, *adds, *(lookup for lookup, _ in lookups)], fused)
-
-
-PASSES = [EmbeddingSumLayerNorm()]

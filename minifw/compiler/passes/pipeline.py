@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from minifw.compiler.passes._staged import staged
 from minifw.compiler.passes.attention import Attention
 from minifw.compiler.passes.base import BasePass, LatePass, Pass, Report
 from minifw.compiler.passes.casts import CastsIntoReaders, WeightCasts
 from minifw.compiler.passes.cleanup import CommonSubexpressions, DeadCode
+from minifw.compiler.passes.concat import TransposeFlattenConcat
+from minifw.compiler.passes.convolution import (
+    BatchNormAct,
+    Conv2dBiasAct,
+    FoldBatchNorm,
+    GradientSums,
+)
 from minifw.compiler.passes.copies import CopiesIntoProducers, CopiesIntoReaders
+from minifw.compiler.passes.embeddings import EmbeddingSumLayerNorm
 from minifw.compiler.passes.fusion_groups import FusionGroups
 from minifw.compiler.passes.gates import Swiglu
 from minifw.compiler.passes.head import ChunkedHead, LossWithGradient
@@ -38,7 +45,11 @@ PATTERN_PASSES: tuple[Pass, ...] = (
     Attention(),
     MultiheadMatmul(),
     PackedSelfAttention(),
-    *staged(Pass),
+    FoldBatchNorm(),
+    BatchNormAct(),
+    Conv2dBiasAct(),
+    EmbeddingSumLayerNorm(),
+    TransposeFlattenConcat(),
     AddNorm(),
     BiasDropoutAdd(),
     BiasActDropout(),
@@ -51,7 +62,7 @@ LATE_PASSES: tuple[LatePass, ...] = (
     DeadCode(),
     CopiesIntoProducers(),
     CopiesIntoReaders(),
-    *staged(LatePass),
+    GradientSums(),
     LossWithGradient(),
     ChunkedHead(),
     WeightCasts(),

@@ -9,7 +9,6 @@ from typing import Any
 
 from minifw.core.backend import ALIGNMENT, Plan, Signature
 from minifw.core.layout import Layout
-from minifw.kernels.cuda import cudnn_convolution, pooling
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.shaping import (
     THREADS,
@@ -163,6 +162,4 @@ PLANNERS: dict[str, Any] = {
     "channel_sums": functools.partial(plan_moments, welford=False),
     "batch_norm": plan_forward,
     "batch_norm_backward": plan_backward,
-    **cudnn_convolution.PLANNERS,
-    **pooling.PLANNERS,
 }

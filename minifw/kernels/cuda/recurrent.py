@@ -10,7 +10,6 @@ from typing import Any
 
 from minifw.core.backend import ALIGNMENT, Plan, Signature
 from minifw.core.layout import Layout
-from minifw.kernels.cuda import alignment
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.shaping import value_type
 from minifw.kernels.shaping import ceil_div
@@ -111,4 +110,4 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan:
     return Plan(launch, product_start + steps.h_bytes, 2 * len(times) - 1, tune=tune)
 
 
-PLANNERS = {"recurrence": plan_forward, "recurrence_backward": plan_backward, **alignment.PLANNERS}
+PLANNERS = {"recurrence": plan_forward, "recurrence_backward": plan_backward}
