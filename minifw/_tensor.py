@@ -344,8 +344,7 @@ class Tensor(TensorBase):
     def __repr__(self) -> str:
         return describe_tensor(self)
 
-    def __hash__(self) -> builtins.int:
-        return id(self)
+    __hash__ = object.__hash__  # `==` compares elements, so identity must be asked for
 
     def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
         if not self.is_leaf:

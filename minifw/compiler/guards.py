@@ -65,20 +65,41 @@ class Guard(NamedTuple):
 
 def _quickened(guard: Guard) -> Guard:
     """The same guard, read by a builtin where one will do: a Python call costs five times more."""
-    if guard.read is size_of:
-        return guard._replace(read=operator.length_hint, key=0)
     if guard.read is entry_of and type(guard.holder) is dict and guard.expected is not MISSING:
         return guard._replace(read=operator.getitem)
     return guard
 
 
+def _of_tensors(guards: Sequence[Guard]) -> list[list[Guard]]:
+    """For each tensor: the guards on its storage, layout, offset and edge, in that order."""
+    fields = "_storage", "_layout", "_offset", "_edge"
+    runs = (guards[i : i + len(fields)] for i, x in enumerate(guards) if x.key is fields[0])
+    return [
+        list(run)
+        for run in runs
+        if [(x.read, id(x.holder), x.key) for x in run]
+        == [(getattr, id(run[0].holder), field) for field in fields]
+    ]
+
+
 class Guards:
+    """Each kind of guard is screened in the way that is quickest for it."""
+
     def __init__(self, guards: Sequence[Guard]) -> None:
         self._guards = list(guards)
+        self._sizes = [guard for guard in guards if guard.read is size_of]
+        self._containers = [guard.holder for guard in self._sizes]
+        self._lengths = [guard.expected for guard in self._sizes]
+        runs = _of_tensors(guards)
+        self._tensors: list[Any] = [
+            (run, run[0].holder, *(x.expected for x in run)) for run in runs
+        ]
+        screened = set(map(id, itertools.chain(self._sizes, *runs)))
         by_reader: dict[Any, list[Any]] = {}
         for guard in guards:
-            read, holder, key, expected, _ = _quickened(guard)
-            by_reader.setdefault(read, []).append((holder, key, expected, guard))
+            if id(guard) not in screened:
+                read, holder, key, expected, _ = _quickened(guard)
+                by_reader.setdefault(read, []).append((holder, key, expected, guard))
         self._columns: list[Any] = [
             (read, *zip(*rows, strict=True)) for read, rows in by_reader.items()
         ]
@@ -95,4 +116,10 @@ class Guards:
                 suspects += itertools.compress(guards, differs)
             except LookupError:
                 suspects += guards
+        if list(map(len, self._containers)) != self._lengths:
+            suspects += self._sizes
+        for run, x, storage, layout, offset, edge in self._tensors:
+            is_in_place = x._storage is storage and x._layout is layout and x._offset is offset
+            if not (is_in_place and x._edge is edge):
+                suspects += run
         return next((guard.path for guard in suspects if not guard.holds()), None)

@@ -94,7 +94,11 @@ class Recording:
         self._outside = {slot.storage for slot in program.outside}
         self._overwritten = {slot.storage for slot in program.outside if slot in program.written}
         self._borrows = BorrowedStorage in map(type, self._outside)
-        self._written_outside = [slot for slot in program.outside if slot in program.written]
+        self._storages = {slot: slot.storage for slot in program.outside}
+        self._written_outside = [
+            (slot, int(slot in self.counted)) for slot in program.outside if slot in program.written
+        ]
+        self._replaced_grads = [use for use in self.grads if use.result is not UNCHANGED]
         self._leaves = {use.owner for use in self.grads}
         self._read_grads = [use for use in self.grads if use.expected is not UNCHANGED]
 
@@ -139,19 +143,17 @@ class Recording:
     def _run(self, tensors: Sequence[Tensor]) -> dict[Slot, Any]:
         """Launch the step. Return the storages that stood for slots in this call."""
         program = self.program
-        storages: dict[Slot, Any] = {slot: slot.storage for slot in program.outside}
-        storages.update(self._found_grads(tensors))
-        for use in self.grads:
-            if use.result is not UNCHANGED:
-                use.leaf(tensors).stored_grad = None  # frees its buffer, unless the caller kept it
+        storages: dict[Slot, Any] = self._storages | self._found_grads(tensors)
+        for use in self._replaced_grads:
+            use.leaf(tensors).stored_grad = None  # frees its buffer, unless the caller kept it
         program.run(
             {slot: tensors[number] for slot, number in self.arguments.items()},
             [storages[slot].pointer for slot in program.outside],
         )
-        for slot in self._written_outside:
+        for slot, is_watched in self._written_outside:
             writes = storages[slot].writes
             writes.total += 1
-            writes.watched += slot in self.counted
+            writes.watched += is_watched
         for slot, number in self.arguments.items():
             if slot in program.written:
                 program.copy_back(slot, tensors[number])

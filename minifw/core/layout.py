@@ -256,6 +256,6 @@ def check_dim(op: str, dim: int, ndim: int) -> int:
 
 def as_ints(values: Sequence[Any]) -> Shape:
     """Accept both `f(2, 3)` and `f((2, 3))`."""
-    if len(values) == 1 and isinstance(values[0], Sequence):
+    if len(values) == 1 and isinstance(values[0], (tuple, Sequence)):  # a tuple is found sooner
         values = values[0]
     return tuple(map(operator.index, values))

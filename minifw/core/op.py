@@ -246,12 +246,13 @@ class Op:
                 arguments.append(0)
             elif isinstance(value, TensorBase):
                 storage = value._storage
-                if backend is None:
+                if storage.backend is not backend:
+                    if backend is not None:
+                        raise self._mixed_devices(values)
                     backend = storage.backend
-                elif backend is not storage.backend:
-                    raise self._mixed_devices(values)
-                is_plain = not value._offset and storage.owner is not None
-                pointer = storage.pointer if is_plain else value._pointer
+                pointer = storage.pointer
+                if value._offset or storage.owner is None:
+                    pointer = value._pointer
                 low_bits |= pointer
                 described.append(value._layout)
                 arguments.append(pointer)
@@ -292,7 +293,10 @@ class View(Op):
             view._base, view._base_edge = base, base._edge
             outputs.append(view)
         if edge is not None and state.grad_enabled:
-            self.extend_tape([edge], [source._layout], inputs, outputs, settings)
+            record = OpRecord((edge,), (source._layout,), len(outputs))
+            record.op, record.saved = self, {**settings}  # a view's rule asks for no tensor
+            for index, view in enumerate(outputs):
+                view._edge = (record, index)
         return outputs
 
 
@@ -305,7 +309,8 @@ class OpRecord(Record):
 
     def backward(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
         values = self.unpack()
-        values.update(grad=grads[0], grads=grads, layouts=self.layouts, needs=needs)
+        values["grad"], values["grads"] = grads[0], grads
+        values["layouts"], values["needs"] = self.layouts, needs
         if self.op.joint_rule is not None:
             results = tuple(self.op.joint_rule(values))
             return results + (None,) * (len(needs) - len(results))

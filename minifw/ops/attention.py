@@ -10,6 +10,7 @@ The ops take q, k, v and the mask as (batch, heads, rows, columns). `attend` bri
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT, Signature
 from minifw.core.layout import Layout, Shape, broadcast_shapes
 from minifw.core.modes import autocast_down
-from minifw.core.op import Op, View, describe, find_plan
+from minifw.core.op import Op, View, describe, edges_of, find_plan
 from minifw.core.state import state
 from minifw.core.tape import Gradients
 from minifw.core.tensor_base import allocate
@@ -222,13 +223,14 @@ class AttentionBackward(_AttentionKernel):
 ATTENTION, ATTENTION_BACKWARD, UNPACK = Attention(), AttentionBackward(), Unpack()
 
 
-def _suits_kernels(x: Tensor) -> bool:
+@functools.lru_cache(4096)
+def _suits_kernels(x: Layout, is_aligned: bool) -> bool:
     """Rows are contiguous and, if tensor cores could take them, start on 16-byte boundaries."""
-    *outer, inner = x._layout.strides
+    *outer, inner = x.strides
     if x.dtype not in dtypes.HALVES or x.shape[-1] * x.dtype.itemsize % ALIGNMENT:
         return inner == 1
-    starts = [x._pointer, *(stride * x.dtype.itemsize for stride in outer)]
-    return inner == 1 and not x._layout.is_expanded and not any(s % ALIGNMENT for s in starts)
+    is_aligned &= not any(stride * x.dtype.itemsize % ALIGNMENT for stride in outer)
+    return inner == 1 and is_aligned and not x.is_expanded
 
 
 def _dense_copy(x: Tensor) -> Tensor:
@@ -247,6 +249,11 @@ def _in_four_dimensions(x: Tensor, leading: Shape, groups: int) -> Tensor:
             x = x.expand(shape := (*leading[:-1], *shape[-3:]))
         shape = (math.prod(shape[:-3]), *shape[-3:])
     return x if x.shape == shape else x.reshape(shape)
+
+
+@functools.lru_cache(4096)
+def _batch_of(op: str, shared: int, shapes: tuple[Shape, ...]) -> Shape:
+    return broadcast_shapes(op, *(shape[:shared] for shape in shapes))
 
 
 def attend(
@@ -273,23 +280,22 @@ def attend(
     `spans` limit each query to its packed sequence. `packing` is the layout of one tensor that is
     to hold all three gradients.
     """
-    shared = -2 if groups == 1 else -3
-    batch = broadcast_shapes("attention", *(x.shape[:shared] for x in (q, k, v)))
-    leading = (*batch, *q.shape[shared:-2])
+    shared, shapes = -2 if groups == 1 else -3, (q._layout.shape, k._layout.shape, v._layout.shape)
+    batch = _batch_of("attention", shared, shapes)
+    leading = (*batch, *shapes[0][shared:-2])
 
     def prepared(x: Tensor) -> Tensor:
-        x = x if x.shape[:shared] == batch else x.expand(*batch, *x.shape[shared:])
-        x = _in_four_dimensions(x, leading, groups)
-        return x if _suits_kernels(x) else _dense_copy(x)
+        if len(leading) != 2 or x._layout.shape[:shared] != batch:
+            x = x if x.shape[:shared] == batch else x.expand(*batch, *x.shape[shared:])
+            x = _in_four_dimensions(x, leading, groups)
+        return x if _suits_kernels(x._layout, x._pointer % ALIGNMENT == 0) else _dense_copy(x)
 
     if mask is not None:
         mask = _in_four_dimensions(mask, leading, groups)
         mask = _dense_copy(mask) if mask._pointer % ALIGNMENT else mask
     # Such a call may be a step of generation. One with dropout must draw the mask that it would
     # with a gradient, since checkpointing runs it both ways.
-    is_taped = state.grad_enabled and any(
-        x is not None and x.requires_grad for x in (q, k, v, mask)
-    )
+    is_taped = state.grad_enabled and edges_of((q, k, v, mask))
     is_one_off = state.tracer is None and not is_taped and not p
     out = ATTENTION(
         *map(prepared, (q, k, v)),
@@ -318,6 +324,27 @@ def check_mask(op: str, name: str, mask: Tensor | None, scores: Shape) -> None:
         )
 
 
+@functools.lru_cache(4096)
+def _groups_and_scores(
+    op: str, q: Layout, k: Layout, v: Layout, grouped: bool
+) -> tuple[int, Shape]:
+    """How many query heads share a key's head, and the shape of the scores."""
+    facts = f"query {q.shape}, key {k.shape} and value {v.shape}"
+    if not (q.dtype is k.dtype is v.dtype and q.dtype.is_floating_point):
+        raise RuntimeError(f"{op}: expected one float dtype, not {q.dtype}, {k.dtype}, {v.dtype}.")
+    rank = min(q.ndim, k.ndim, v.ndim)
+    if rank < 2 + grouped or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise RuntimeError(f"{op}: {facts} do not fit (..., L, D), (..., S, D) and (..., S, Dv).")
+    groups = 1
+    if grouped and q.shape[-3] != k.shape[-3]:
+        groups, left_over = divmod(q.shape[-3], max(k.shape[-3], 1))
+        if left_over or 0 in (groups, k.shape[-3]) or k.shape[-3] != v.shape[-3]:
+            raise RuntimeError(f"{op}: with {facts}, the key's heads do not divide the query's.")
+    shared = -2 if groups == 1 else -3
+    batch = _batch_of(op, shared, (q.shape, k.shape, v.shape))
+    return groups, (*batch, *q.shape[shared:-1], k.shape[-2])
+
+
 def checked_attention(
     op: str,
     operands: Sequence[Tensor],
@@ -332,21 +359,9 @@ def checked_attention(
 ) -> Tensor:
     """What the public functions share: autocast, refusals, the default scale and the draw."""
     q, k, v = map(autocast_down, operands)
-    facts = f"query {tuple(q.shape)}, key {tuple(k.shape)} and value {tuple(v.shape)}"
-    if not (q.dtype is k.dtype is v.dtype and q.dtype.is_floating_point):
-        raise RuntimeError(f"{op}: expected one float dtype, not {q.dtype}, {k.dtype}, {v.dtype}.")
-    rank = min(q.ndim, k.ndim, v.ndim)
-    if rank < 2 + grouped or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        raise RuntimeError(f"{op}: {facts} do not fit (..., L, D), (..., S, D) and (..., S, Dv).")
-    groups = 1
-    if grouped and q.shape[-3] != k.shape[-3]:
-        groups, left_over = divmod(q.shape[-3], max(k.shape[-3], 1))
-        if left_over or 0 in (groups, k.shape[-3]) or k.shape[-3] != v.shape[-3]:
-            raise RuntimeError(f"{op}: with {facts}, the key's heads do not divide the query's.")
-    shared = -2 if groups == 1 else -3
-    batch = broadcast_shapes(op, *(x.shape[:shared] for x in (q, k, v)))
-    check_mask(op, mask_name, mask, (*batch, *q.shape[shared:-1], k.shape[-2]))
-    scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
+    groups, scores = _groups_and_scores(op, q._layout, k._layout, v._layout, bool(grouped))
+    check_mask(op, mask_name, mask, scores)
+    scale = 1 / math.sqrt(max(q._layout.shape[-1], 1)) if scale is None else float(scale)
     key, call, p = dropout_draw(op, q, p, training=True)
     options |= {"causal": bool(causal), "scale": scale, "groups": groups, "any_draws": True}
     return attend(q, k, v, mask, key, call, p=p, **options)

@@ -48,17 +48,19 @@ def wanted_types(layouts: Sequence[Any], needs: Sequence[bool], *inputs: int) ->
 
 def check_row_operands(op: str, x: Tensor, residual: Tensor | None, **vectors: Any) -> None:
     """`x` and `residual` are floats of one shape, and each vector is as long as a row."""
-    if not all(t is None or t.dtype.is_floating_point for t in (x, residual, *vectors.values())):
-        raise RuntimeError(f"{op}: expected floating point tensors. Call .float().")
-    if residual is not None and residual.shape != x.shape:
+    for tensor in (x, residual, *vectors.values()):
+        if tensor is not None and not tensor._layout.dtype.is_floating_point:
+            raise RuntimeError(f"{op}: expected floating point tensors. Call .float().")
+    shape = x._layout.shape
+    if residual is not None and residual._layout.shape != shape:
         raise RuntimeError(
-            f"{op}: x {tuple(x.shape)} and residual {tuple(residual.shape)} must be equal in shape."
+            f"{op}: x {shape} and residual {tuple(residual.shape)} must be equal in shape."
         )
     for name, vector in vectors.items():
-        if vector is not None and (vector.ndim != 1 or vector.shape != x.shape[-1:]):
+        if vector is not None and (not shape or vector._layout.shape != shape[-1:]):
             raise RuntimeError(
                 f"{op}: {name} has shape {tuple(vector.shape)}, but must be a vector as "
-                f"long as a row of the input {tuple(x.shape)}."
+                f"long as a row of the input {shape}."
             )
 
 

@@ -16,9 +16,9 @@ from minifw.core.layout import Layout, broadcast_shapes
 from minifw.core.modes import autocast_down
 from minifw.core.op import Op, describe, edges_of, output_layouts
 from minifw.core.state import state
-from minifw.core.tensor_base import allocate
+from minifw.core.tensor_base import allocate, wrap
 from minifw.ops.joining import pad, stack
-from minifw.ops.views import PERMUTE, as_complex, reshaped, view_as_real
+from minifw.ops.views import as_complex, reshaped, view_as_real
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -94,7 +94,12 @@ class Linear(Op):
         return product(grad, weight, widens=layouts[0].dtype is dtypes.float32)
 
     def grad_weight(self, grad: Tensor, x: Tensor, layouts: Sequence[Layout]) -> Tensor:
-        return product(_rows(grad).mT, _rows(x), widens=layouts[1].dtype is dtypes.float32)
+        columns, rows = _columns_and_rows(grad._layout, x._layout)
+        if columns and rows and not state.grad_enabled:  # views, without their bookkeeping
+            grad, x = wrap(grad._storage, columns, grad._offset), wrap(x._storage, rows, x._offset)
+        else:
+            grad, x = _rows(grad).mT, _rows(x)
+        return product(grad, x, widens=layouts[1].dtype is dtypes.float32)
 
     def grad_bias(self, grad: Tensor) -> Tensor:
         return grad
@@ -106,6 +111,13 @@ MATMUL, PRODUCT_MAP, LINEAR = Matmul(), ProductMap(), Linear()
 def _rows(x: Tensor) -> Tensor:
     shape = x._layout.shape
     return x if len(shape) == 2 else reshaped(x, (math.prod(shape[:-1]), shape[-1]))
+
+
+@functools.lru_cache(4096)
+def _columns_and_rows(a: Layout, b: Layout) -> tuple[Layout | None, Layout | None]:
+    """The layouts of `_rows(a).mT` and `_rows(b)`, each unless it takes a copy."""
+    first, second = (x.reshaped((math.prod(x.shape[:-1]), x.shape[-1])) for x in (a, b))
+    return first and first.permuted((1, 0)), second
 
 
 def _suits_blas(x: Layout, *, as_rows: bool) -> bool:
@@ -220,6 +232,13 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return input.unsqueeze(1) * vec2
 
 
+@functools.lru_cache(4096)
+def _plain_transpose(x: Layout, weight: Layout) -> Layout | None:
+    """The weight's transpose, if the weight is row-major and its product with `x` needs no copy."""
+    turned = weight.permuted((1, 0))
+    return turned if weight.is_contiguous and _is_one_matmul(x, turned) else None
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias."""
     given = input, weight, bias
@@ -232,13 +251,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             f"linear: input {shape} and weight {sizes} must end in the "
             f"same size. Weights are (out_features, in_features){hint}"
         )
-    if len(shape) == 1 or len(sizes) == 1 or (bias is not None and bias.shape != sizes[:1]):
+    if len(shape) == 1 or len(sizes) == 1 or (bias is not None and bias._layout.shape != sizes[:1]):
         result = matmul(x, weight.t())
         return result if bias is None else result + bias
-    turned = PERMUTE(weight._alias(), order=(1, 0))
-    is_plain = weight._layout.is_contiguous and _is_one_matmul(x._layout, turned._layout)
-    if state.tracer is not None or not is_plain:
+    layout = _plain_transpose(x._layout, weight._layout)
+    if layout is None or state.tracer is not None:
         return product(x, weight.t(), bias)
+    turned = wrap(weight._storage, layout, weight._offset)
     result = MATMUL(x._alias(), turned, None if bias is None else bias._alias().contiguous())
     if state.grad_enabled and (edges := edges_of(given)):
         LINEAR.extend_tape(edges, [*map(describe, given)], (x, weight, bias), (result,), {})

@@ -262,11 +262,11 @@ def _norm_over(
     op: str, input: Tensor, normalized_shape: Any, weight: Any, bias: Any, eps: float
 ) -> Tensor:
     shape = as_ints([normalized_shape])
-    given = [x.shape for x in (weight, bias) if x is not None]
-    if not shape or any(each != shape for each in (input.shape[-len(shape) :], *given)):
+    given = [x._layout.shape for x in (weight, bias) if x is not None]
+    if not shape or {input._layout.shape[-len(shape) :], *given} != {shape}:
         raise RuntimeError(
             f"{op}: normalized_shape {shape} must be the end of the input's shape "
-            f"{tuple(input.shape)}, and the shape of weight and bias {[*map(tuple, given)]}."
+            f"{tuple(input.shape)}, and the shape of weight and bias {given}."
         )
     x = autocast_up(input)
     if len(shape) > 1:

@@ -81,14 +81,14 @@ class Split(View):
         ]
 
     def grad_x(self, grads: Gradients, layouts: Sequence[Layout], dim: int, sizes: Shape) -> Tensor:
-        from minifw.ops.joining import cat  # each is the other's gradient
+        from minifw.ops.joining import CAT  # each is the other's gradient
 
         some = next(grad for grad in grads if grad is not None)
         parts = [
             some.new_zeros(_replaced(layouts[0].shape, dim, size)) if grad is None else grad
             for grad, size in zip(grads, sizes, strict=True)
         ]
-        return cat(parts, dim)
+        return CAT(*parts, dim=dim)
 
 
 class AsStrided(View):

@@ -47,8 +47,8 @@ class Adam(BuiltInOptimizer):
 
     def _state_of(self, parameter: Tensor, amsgrad: bool) -> list[Tensor]:
         state = self.state[parameter]
-        moments = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + amsgrad]
         if not state:
+            moments = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + amsgrad]
             with untraced():
                 state["step"] = zeros((), device=parameter.device)
                 state.update({name: zeros_like(parameter) for name in moments})
@@ -57,7 +57,8 @@ class Adam(BuiltInOptimizer):
                 f"{type(self).__name__}: a parameter of shape {tuple(parameter.shape)} has state "
                 f"of shape {tuple(state['exp_avg'].shape)}. Was it loaded from another model?"
             )
-        return [state[name] for name in (*moments[:2], "step", *moments[2:])]
+        usual = [state["exp_avg"], state["exp_avg_sq"], state["step"]]
+        return [*usual, state["max_exp_avg_sq"]] if amsgrad else usual
 
     def _update(self, group: Group, pairs: list[tuple[Tensor, Tensor]]) -> None:
         def read_settings() -> Array:
