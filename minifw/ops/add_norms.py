@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from minifw.core.modes import autocast_down
+from minifw.ops.checks import as_number, check_act, check_product_types
 from minifw.ops.matmul import linear
 from minifw.ops.norms import Quantisation, add_norm
 
@@ -60,8 +60,8 @@ def linear_add_layer_norm(
 ) -> Tensor:
     """LayerNorm of act(x @ weight.T + bias) + residual: a product, then one kernel."""
     op = "linear_add_layer_norm"
-    if act not in (None, "relu"):
-        raise ValueError(f"{op}: act must be None or 'relu', not {act!r}.")
+    check_act(op, act, ["relu"])
+    check_product_types(op, x, weight=weight)
     fits = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:]
     if not fits or residual.shape != (*x.shape[:-1], weight.shape[0]):
         raise RuntimeError(
@@ -69,9 +69,6 @@ def linear_add_layer_norm(
             f"{tuple(residual.shape)} must be (..., K), (E, K) and (..., E). "
             "Weights are (out_features, in_features)."
         )
-    x, weight = autocast_down(x), autocast_down(weight)
-    if x.dtype is not weight.dtype:
-        raise RuntimeError(f"{op}: x is {x.dtype}, but weight {weight.dtype}. Cast with .to().")
     vectors = {"ln_weight": ln_weight, "ln_bias": ln_bias, "bias": bias}
     return add_norm(op, linear(x, weight), residual, vectors, eps=eps, act=act)[0]
 
@@ -95,12 +92,9 @@ def fused_layer_norm(
     With `quant_scale`, the norm y is returned as int8: clamp(round(qmax * quant_scale * y)).
     """
     op, vectors = "fused_layer_norm", {"ln_weight": ln_weight, "ln_bias": ln_bias, "bias": bias}
-    if getattr(residual_alpha, "requires_grad", False):
-        raise TypeError(
-            f"{op}: residual_alpha is a number, and gets no gradient. "
-            "To learn it, pass residual_alpha * residual as the residual."
-        )
-    int8, alpha = _quantisation(op, quant_scale, rounding, qmin, qmax), float(residual_alpha)
+    fix = "To learn it, pass residual_alpha * residual as the residual."
+    alpha = as_number(op, "residual_alpha", residual_alpha, fix)
+    int8 = _quantisation(op, quant_scale, rounding, qmin, qmax)
     result, h = add_norm(op, x, residual, vectors, eps=eps, quantisation=int8, alpha=alpha)
     return result if residual is None else (result, h)
 

@@ -22,8 +22,16 @@ from minifw.core.op import Op
 from minifw.core.state import state
 from minifw.core.tape import Edge, Gradients, Record
 from minifw.ops.activations import ACTIVATIONS
+from minifw.ops.channel_statistics import (
+    CHANNEL_MOMENTS,
+    TRACK,
+    moments_of,
+    other_dims,
+    per_channel,
+)
+from minifw.ops.checks import as_number, check_act, check_floating
 from minifw.ops.dropout import Wanted, packed, wanted_types
-from minifw.ops.elementwise import Elementwise, TensorLike, floating, widen
+from minifw.ops.elementwise import TensorLike, widen
 from minifw.ops.saturating import SATURATING
 from minifw.ops.windows import image_layout, prefers_channels_last, stored_as
 from minifw.ops.writes import update
@@ -32,57 +40,6 @@ if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
 ACTS = {**ACTIVATIONS, **SATURATING}
-
-
-def _other_dims(x: Tensor) -> list[int]:
-    return [0, *range(2, x.ndim)]
-
-
-def per_channel(vector: Tensor, ndim: int) -> Tensor:
-    """A vector, shaped to broadcast along dimension 1 of `ndim`."""
-    return vector.view(len(vector), *[1] * (ndim - 2))
-
-
-def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    # Measured from one of its own values, a constant channel has exactly that mean.
-    origin = widen(x[(0, slice(None)) + (0,) * (x.ndim - 2)]).detach()
-    shifted = widen(x) - per_channel(origin, x.ndim)
-    mean = shifted.mean(_other_dims(x))
-    return origin + mean, (shifted - per_channel(mean, x.ndim)).square().mean(_other_dims(x))
-
-
-class ChannelMoments(Op):
-    """Each channel's mean and biased variance."""
-
-    outputs = ("mean", "variance")
-
-    def infer(self, x: Layout) -> Any:
-        return [Layout.dense(dtypes.widened(x.dtype), x.shape[1:2])] * 2
-
-    def definition(self, x: Tensor) -> Any:
-        return _moments(x)
-
-
-SUMS_BACKWARD = Elementwise(
-    "channel_sums_backward",
-    None,
-    "grad_sum + 2 * x * grad_squares",
-    floating,
-    "x grad_sum grad_squares",
-    definition=lambda x, grad_sum, grad_squares: grad_sum + 2 * widen(x) * grad_squares,
-)
-
-
-class ChannelSums(ChannelMoments):
-    """Each channel's sum and sum of squares."""
-
-    outputs = ("sum", "squares")
-
-    def definition(self, x: Tensor) -> Any:
-        return widen(x).sum(_other_dims(x)), widen(x).square().sum(_other_dims(x))
-
-    def grad_x(self, grads: Gradients, x: Tensor) -> Tensor:
-        return SUMS_BACKWARD(x, *(0.0 if g is None else per_channel(g, x.ndim) for g in grads))
 
 
 def _centred(x: Tensor, mean: Any) -> Tensor:
@@ -243,8 +200,8 @@ class BatchNormBackward(_ChannelKernel):
         act: str | None,
     ) -> Gradients:
         if training and state.grad_enabled:  # a second derivative must follow them back to x
-            mean, variance = _moments(x)
-        g, dims = widen(grad if other_grad is None else grad + other_grad), _other_dims(grad)
+            mean, variance = moments_of(x)
+        g, dims = widen(grad if other_grad is None else grad + other_grad), other_dims(grad)
         centred: Any = None if x is None else _centred(x, mean)
         if act:
             if out is None:
@@ -265,26 +222,12 @@ class BatchNormBackward(_ChannelKernel):
         return grad_x, grad_weight, grad_bias, g
 
 
-CHANNEL_MOMENTS, CHANNEL_SUMS = ChannelMoments(), ChannelSums()
 BATCH_NORM, BATCH_NORM_BACKWARD = BatchNorm(), BatchNormBackward()
-TRACK = Elementwise(
-    "track",
-    lambda x, batch, correction, momentum: x + momentum * (batch * correction - x),
-    "x + momentum * (batch * correction - x)",
-    floating,
-    "x batch correction momentum",
-)
-
-
-def check_act(op: str, act: str | None, choices: Mapping[str, Any]) -> None:
-    if act is not None and act not in choices:
-        raise ValueError(f"{op}: act must be None or one of {list(choices)}, not {act!r}.")
 
 
 def check_channel_operands(op: str, x: Tensor, residual: Tensor | None, **vectors: Any) -> None:
     """`residual` is a float tensor of x's shape, and each vector has a value per channel."""
-    if not all(t is None or t.dtype.is_floating_point for t in (x, residual)):
-        raise RuntimeError(f"{op}: expected floating point tensors. Call .float().")
+    check_floating(op, x=x, residual=residual, **vectors)
     if residual is not None and residual.shape != x.shape:
         raise RuntimeError(
             f"{op}: the residual has shape {tuple(residual.shape)}, but must equal that of the "
@@ -346,9 +289,10 @@ def _batch_norm(
         raise RuntimeError(f"{op}: running_mean and running_var are needed unless training=True.")
     if state.grad_enabled and any(each.requires_grad for each in tracked):
         raise RuntimeError(f"{op}: running statistics cannot require grad. Make them buffers.")
+    eps = as_number(op, "eps", eps)
     if eps < 0:
         raise ValueError(f"{op}: eps must not be negative, but got {eps}.")
-    count = math.prod(x.shape[dim] for dim in _other_dims(x))
+    count = math.prod(x.shape[dim] for dim in other_dims(x))
     if training and count == 1:
         raise ValueError(
             f"{op}: training needs more than 1 value per channel, but the input is "
@@ -363,7 +307,7 @@ def _batch_norm(
         for target, batch, correction in zip(tracked, statistics, corrections, strict=False):
             update(target.detach(), TRACK, batch, correction, momentum)
     return apply_channels(
-        x, weight, bias, residual, *statistics, training=measures, eps=float(eps), act=act
+        x, weight, bias, residual, *statistics, training=measures, eps=eps, act=act
     )
 
 

@@ -11,6 +11,7 @@ from minifw.core import dtypes
 from minifw.core.layout import Layout, broadcast_shapes
 from minifw.core.tape import Gradients
 from minifw.core.tensor_base import TensorBase
+from minifw.ops.checks import as_number
 from minifw.ops.dropout import Wanted, check_row_operands, packed, wanted_types
 from minifw.ops.elementwise import widen
 from minifw.ops.embedding import EMBEDDING, EMBEDDING_BACKWARD
@@ -125,4 +126,6 @@ def embedding_sum_layer_norm(
         )
     check_row_operands(NAME, first, None, ln_weight=ln_weight, ln_bias=ln_bias)
     operands = *packed(ln_weight, ln_bias, *tables), *ids
-    return EMBEDDING_NORM(*operands, eps=float(eps), rms=False, stored=autocast_type(first))
+    return EMBEDDING_NORM(
+        *operands, eps=as_number(NAME, "eps", eps), rms=False, stored=autocast_type(first)
+    )

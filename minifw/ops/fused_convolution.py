@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from minifw.core.modes import autocast_down
-from minifw.ops.batch_norm import CHANNEL_SUMS, apply_channels, check_act, check_channel_operands
+from minifw.ops.batch_norm import apply_channels, check_channel_operands
+from minifw.ops.channel_statistics import CHANNEL_SUMS
+from minifw.ops.checks import check_act
 from minifw.ops.convolution import convolve
 from minifw.ops.joining import cat
 from minifw.ops.pooling import avg_pool2d, max_pool2d

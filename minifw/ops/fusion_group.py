@@ -17,6 +17,7 @@ from minifw.core.state import Mode, state
 from minifw.core.tape import Gradients
 from minifw.core.tensor_base import TensorBase, allocate
 from minifw.ops.activations import ACTIVATIONS
+from minifw.ops.checks import check_floating
 from minifw.ops.elementwise import FUSION_GROUP, Elementwise, floating, widen
 from minifw.ops.expressions import Expression, ExpressionTracer, Unwritten, formula_of
 from minifw.ops.unary import numpy_sigmoid
@@ -155,9 +156,5 @@ SWIGLU = Swiglu()
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up, as one kernel each way. They broadcast, and may have any strides."""
-    if not all(isinstance(x, TensorBase) and x.dtype.is_floating_point for x in (gate, up)):
-        found = " and ".join(str(getattr(x, "dtype", type(x).__name__)) for x in (gate, up))
-        raise RuntimeError(
-            f"swiglu: expected floating point tensors, but got {found}. Call .float()."
-        )
+    check_floating("swiglu", gate=gate, up=up)
     return SWIGLU(gate, up)

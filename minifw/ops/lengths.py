@@ -27,7 +27,7 @@ def as_integers(op: str, name: str, numbers: Lengths, beside: Tensor) -> Tensor:
     """`numbers` as contiguous int64, on the device of `beside`."""
     found = as_tensor(numbers, device=beside.device)
     is_empty_list = not isinstance(numbers, TensorBase) and not found.numel()
-    if (found.dtype.is_floating_point or found.dtype is dtypes.bool) and not is_empty_list:
+    if (found.dtype.is_differentiable or found.dtype is dtypes.bool) and not is_empty_list:
         raise RuntimeError(f"{op}: {name} must be integers, not {found.dtype}. Use .long().")
     return found.long().contiguous()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from minifw.core.layout import Layout
 from minifw.core.modes import autocast_down
 from minifw.core.op import Op
 from minifw.ops.attention import UNPACK, checked_attention
+from minifw.ops.checks import check_product_types
+from minifw.ops.creation import as_tensor
 from minifw.ops.matmul import linear
 
 if TYPE_CHECKING:
@@ -69,6 +72,9 @@ ATTENTION_SPANS = AttentionSpans()
 
 
 def _spans(op: str, q: Tensor, k: Tensor, of_queries: Any, of_keys: Any, causal: bool) -> Tensor:
+    of_queries, of_keys = (
+        None if x is None else as_tensor(x, device=q.device) for x in (of_queries, of_keys)
+    )
     given = [x if x is None else (tuple(x.shape), x.dtype) for x in (of_queries, of_keys)]
     if (
         of_queries is None
@@ -98,8 +104,8 @@ def memory_efficient_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_q: Tensor | Sequence[int] | None = None,
+    cu_seqlens_k: Tensor | Sequence[int] | None = None,
     *,
     training: bool = True,
 ) -> Tensor:
@@ -146,6 +152,7 @@ def packed_self_attention(qkv: Tensor, scale: float | None = None) -> Tensor:
 
 def projected_heads(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, heads: int) -> Tensor:
     """(..., width) to (..., 3, heads, size)."""
+    check_product_types(op, x, qkv_weight=weight, qkv_bias=bias)
     if x.ndim != 3 or weight.shape != (3 * x.shape[2], x.shape[2]):
         raise RuntimeError(
             f"{op}: x {tuple(x.shape)} must be (batch, positions, E), and qkv_weight "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -124,7 +125,7 @@ class MaxPool(Op):
         assert pooling.window is not None
         largest = np.full_like(x, -np.inf, shape=pooling.out)
         places = np.full_like(largest, -1, np.int64)
-        numbers = np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:])
+        pixels = np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:])
         taps = (
             [_tap(axis, tap, x.shape[dim], pooling.out[dim]) for tap in range(axis.size)]
             for dim, axis in enumerate(pooling.window, 2)
@@ -134,7 +135,7 @@ class MaxPool(Op):
             best, place = largest[..., rows, columns], places[..., rows, columns]
             wins = (values > best) | np.isnan(values) | (place < 0)
             np.maximum(best, values, out=best)
-            np.maximum(place, wins * (numbers[down, across] + 1) - 1, out=place)  # later is larger
+            np.maximum(place, wins * (pixels[down, across] + 1) - 1, out=place)  # later is larger
         return largest, places
 
     def grad_x(self, grad: Tensor, places: Tensor, pooling: Pooling) -> Tensor:
@@ -170,9 +171,8 @@ def _pool(op: Op, x: Tensor, plane: Shape, window: Window | None, *averaging: An
 def _window(
     op: str, rank: int, size: Sizes, stride: Any, padding: Sizes, dilation: Sizes
 ) -> Window:
-    window = sliding(
-        op, rank, size, size if stride in (None, (), []) else stride, padding, dilation
-    )
+    is_given = stride is not None and not (isinstance(stride, Sequence) and not stride)
+    window = sliding(op, rank, size, stride if is_given else size, padding, dilation)
     if any(2 * axis.padding > axis.size for axis in window):
         raise RuntimeError(f"{op}: padding {padding} must be at most half of kernel_size {size}.")
     return window
@@ -239,14 +239,13 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Tensor:
     """The mean of each window. The stride defaults to the size."""
-    if divisor_override is not None and not (
-        isinstance(divisor_override, int) and divisor_override
-    ):
+    is_whole = isinstance(divisor_override, numbers.Integral)
+    if divisor_override is not None and not (is_whole and divisor_override):
         raise RuntimeError(
             f"avg_pool2d: divisor_override must be a non-zero int, not {divisor_override!r}."
         )
     sizes = kernel_size, stride, padding, 1
-    return _avg_pool(2, input, sizes, ceil_mode, count_include_pad, divisor_override or 0)
+    return _avg_pool(2, input, sizes, ceil_mode, count_include_pad, int(divisor_override or 0))
 
 
 def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from minifw.core import dtypes
 from minifw.core.modes import autocast_down
 from minifw.ops.cells import GATES
+from minifw.ops.checks import check_floating
 from minifw.ops.creation import arange
 from minifw.ops.dropout import packed
 from minifw.ops.lengths import Lengths, as_lengths
@@ -49,7 +50,7 @@ def _check(op: str, cell: str, x: Tensor, h0: Tensor, c0: Any, weights: Weights)
 def _of_one_type(op: str, *tensors: Any) -> list[Any]:
     cast = [autocast_down(x) for x in tensors]
     found = {x.dtype for x in cast if x is not None}
-    if len(found) > 1 or not cast[0].is_floating_point():
+    if len(found) > 1:
         raise RuntimeError(
             f"{op}: the input, the state and the weights must have one floating point dtype, but "
             f"got {', '.join(sorted(map(str, found)))}. Cast with .to(dtype)."
@@ -68,13 +69,12 @@ def run_layer(
     reverse: bool = False,
 ) -> tuple[Tensor, Tensor, Any]:
     """The outputs, and the last h and c. c keeps the dtype of `c0`, also under autocast."""
+    check_floating(op, x=x, h0=h0, c0=c0, **weights._asdict())
     _check(op, cell, x, h0, c0, weights)
     w_ih, w_hh, b_ih, b_hh, w_hr, peephole = weights
     if cell != "gru" and b_hh is not None:  # only the GRU tells its two biases apart
         b_ih, b_hh = b_hh if b_ih is None else b_ih + b_hh, None
     x, h0, w_ih, w_hh, b_ih, b_hh, w_hr = _of_one_type(op, x, h0, w_ih, w_hh, b_ih, b_hh, w_hr)
-    if not all(each is None or each.is_floating_point() for each in (c0, peephole)):
-        raise RuntimeError(f"{op}: c0 and peephole must be floating point. Call .float().")
     steps, batch, _ = x.shape
     counts = None if lengths is None else as_lengths(op, "lengths", lengths, batch, x)
     a = linear(x, w_ih, b_ih)
@@ -138,6 +138,6 @@ def fused_lstm(
 
 
 def state_pair(op: str, state: Any) -> tuple[Tensor, Tensor]:
-    if not isinstance(state, tuple | list) or len(state) != 2:
+    if not isinstance(state, tuple | list) or len(state) != 2 or state[1] is None:
         raise TypeError(f"{op}: an LSTM's state is a pair of tensors. Pass (h0, c0).")
     return state[0], state[1]

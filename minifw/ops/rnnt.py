@@ -21,6 +21,7 @@ from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
 from minifw.core.modes import is_autocast_enabled
 from minifw.core.op import Op
+from minifw.ops.checks import as_number
 from minifw.ops.ctc import OnceDifferentiable, checked_labels
 from minifw.ops.lengths import Lengths, as_integers, as_lengths
 from minifw.ops.losses import _reduced
@@ -178,7 +179,10 @@ def rnnt_loss(
         raise ValueError(f"{op}: fastemit_lambda must be at least 0, not {fastemit_lambda}.")
     frames = as_lengths(op, "logit_lengths", logit_lengths, batch, logits)
     labels = as_lengths(op, "target_lengths", target_lengths, batch, logits)
-    settings: dict[str, Any] = {"blank": blank % classes, "fastemit": float(fastemit_lambda)}
+    settings: dict[str, Any] = {
+        "blank": blank % classes,
+        "fastemit": as_number(op, "fastemit_lambda", fastemit_lambda),
+    }
     loss = _reduced(op, RNNT_LOSS(logits.contiguous(), rows, frames, labels, **settings), reduction)
     # Autocast gets its float32 loss without a float32 copy of the logits.
     return loss if is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)

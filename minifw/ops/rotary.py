@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from minifw.core import dtypes
 from minifw.core.layout import Layout
 from minifw.core.op import Op
+from minifw.ops.checks import check_floating
 from minifw.ops.elementwise import widen
 from minifw.ops.joining import cat, stack
 
@@ -104,8 +105,7 @@ def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = Fa
     i + D / 2, or if `interleaved`, 2i with 2i + 1.
     """
     op = "rotary_embedding"
-    if not all(t.dtype.is_floating_point for t in (x, cos, sin)):
-        raise RuntimeError(f"{op}: expected floating point tensors. Call .float().")
+    check_floating(op, x=x, cos=cos, sin=sin)
     if x.ndim == 0 or x.shape[-1] % 2:
         raise RuntimeError(f"{op}: x {tuple(x.shape)} must end in an even number of features.")
     pairs = (*x.shape[:-1], x.shape[-1] // 2)

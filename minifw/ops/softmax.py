@@ -8,6 +8,7 @@ from minifw.core import dtypes
 from minifw.core.layout import Layout, check_dim
 from minifw.core.modes import autocast_up
 from minifw.core.op import Op
+from minifw.ops.checks import check_floating
 from minifw.ops.elementwise import widen
 
 if TYPE_CHECKING:
@@ -52,8 +53,7 @@ SOFTMAX, SOFTMAX_BACKWARD = Softmax(), SoftmaxBackward()
 
 def _softmax(op: str, input: Tensor, dim: int, dtype: dtypes.dtype | None) -> Tensor:
     x = autocast_up(input) if dtype is None else input.to(dtype)
-    if not x.dtype.is_floating_point:
-        raise RuntimeError(f"{op}: expected a floating point dtype, not {x.dtype}. Call .float().")
+    check_floating(op, input=x)
     if check_dim(op, dim, x.ndim) == x.ndim - 1:
         return SOFTMAX(x.contiguous(), log=op == "log_softmax")
     if x.ndim == 0:

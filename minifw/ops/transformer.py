@@ -9,6 +9,7 @@ from minifw.core.layout import Shape
 from minifw.core.modes import autocast_up
 from minifw.core.state import Mode
 from minifw.ops.activations import ACTIVATIONS
+from minifw.ops.checks import check_act, check_floating, check_product_types
 from minifw.ops.dropout import bias_act_dropout, bias_dropout_add
 from minifw.ops.matmul import linear
 from minifw.ops.norms import bias_dropout_add_layer_norm, layer_norm
@@ -55,8 +56,9 @@ def residual_block(
     return result
 
 
-def _check_shapes(op: str, x: Tensor, **expected: tuple[Tensor | None, Shape]) -> None:
+def _check_parameters(op: str, x: Tensor, **expected: tuple[Tensor | None, Shape]) -> None:
     for name, (tensor, shape) in expected.items():
+        check_floating(op, **{name: tensor})
         if tensor is not None and (x.ndim == 0 or tensor.shape != shape):
             hint = " Weights are (out_features, in_features)." if len(shape) == 2 else ""
             raise RuntimeError(
@@ -97,7 +99,8 @@ def fused_attention(
         "ln_weight": (ln_weight, row),
         "ln_bias": (ln_bias, row),
     }
-    _check_shapes(op, x, out_weight=(out_weight, (*row, *row)), **vectors)
+    _check_parameters(op, x, out_weight=(out_weight, (*row, *row)), **vectors)
+    check_product_types(op, x, out_weight=out_weight)
     inner_p, p = _rates(op, training, attn_dropout_p, dropout_p)
 
     def branch(u: Tensor) -> Tensor:
@@ -131,9 +134,9 @@ def fused_feedforward(
     op, row, hidden = "fused_feedforward", x.shape[-1:], w1.shape[:1]
     vectors = {"b2": (b2, row), "ln_weight": (ln_weight, row), "ln_bias": (ln_bias, row)}
     weights = {"w1": (w1, (*hidden, *row)), "b1": (b1, hidden), "w2": (w2, (*row, *hidden))}
-    _check_shapes(op, x, **weights, **vectors)
-    if act is not None and act not in ACTIVATIONS:
-        raise ValueError(f"{op}: act must be None or one of {list(ACTIVATIONS)}, not {act!r}.")
+    _check_parameters(op, x, **weights, **vectors)
+    check_act(op, act, ACTIVATIONS)
+    check_product_types(op, x, w1=w1, w2=w2)
     inner_p, p = _rates(op, training, act_dropout_p, dropout_p)
 
     def branch(u: Tensor) -> Tensor:

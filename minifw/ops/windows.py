@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from minifw.core import dtypes
 from minifw.core.layout import Layout, Shape, as_ints, channels_last_order
+from minifw.ops.checks import check_floating
 from minifw.ops.elementwise import widen
 
 if TYPE_CHECKING:
@@ -80,8 +81,7 @@ def as_images(op: str, input: Tensor, rank: int) -> Tensor:
             f"{op}: expected an input of (N, C, {plane}) or (C, {plane}), "
             f"but got {tuple(input.shape)}."
         )
-    if not input.dtype.is_floating_point:
-        raise RuntimeError(f"{op}: expected floating point, not {input.dtype}. Call .float().")
+    check_floating(op, input=input)
     if 0 in input.shape[-rank - 1 :]:
         raise RuntimeError(f"{op}: only the batch may be empty, but got {tuple(input.shape)}.")
     batch = input if input.ndim == rank + 2 else input.unsqueeze(0)

@@ -1,4 +1,6 @@
-"""Every launch that the fused row ops make, in each direction, and none besides."""
+"""Every launch that the fused row ops and blocks make, in each direction, and none besides."""
+
+from collections import Counter
 
 import pytest
 
@@ -26,6 +28,27 @@ def group(x, y):
     shared = (x * y + 0.5).tanh()
     return minifw.maximum(shared, x) / (1 + y**2), F.gelu(shared)
 
+
+def feedforward(*inputs):
+    return F.fused_feedforward(*inputs, "gelu", 0.3, 0.3)
+
+
+def encoder_layer(x, *parameters):
+    return F.fused_encoder_layer(x, parameters[:6], parameters[6:], 2, act="gelu")
+
+
+def chained(*parts):
+    """The launches of several ops together, forward and backward."""
+    return [sum(map(Counter, direction), Counter()) for direction in zip(*parts, strict=True)]
+
+
+X, QKV, HEADS = (1, 3, 8), [(24, 8), (24,)], (1, 3, 2, 4)
+ATTENTION_PARAMETERS = [*QKV, (8, 8), *[VECTOR] * 3]
+MLP_PARAMETERS = [(12, 8), (12,), (8, 12), *[VECTOR] * 3]
+ATTENTION = {"attention_forward": 1}, {"attention_backward": 1}
+BIAS, RESIDUAL = ({}, {"reduce": 1}), ({}, {"map": 1})  # both are sums of gradients
+ATTENTION_BLOCK = chained(ATTENTION, BIAS, NORM, RESIDUAL)
+MLP_BLOCK = chained(EPILOGUE, NORM, RESIDUAL)
 
 # Each: the function, its inputs' shapes, and its launches forward and backward.
 OPS = {
@@ -58,6 +81,25 @@ OPS = {
         [ROWS, VECTOR],
         {"map": 1},
         {"map": 1, "reduce": 1},
+    ),
+    "scaled_dot_product_attention": (F.scaled_dot_product_attention, [HEADS] * 3, *ATTENTION),
+    "memory_efficient_attention": (F.memory_efficient_attention, [HEADS] * 3, *ATTENTION),
+    "packed_self_attention": (F.packed_self_attention, [(1, 3, 3, 2, 4)], *ATTENTION),
+    "multihead_matmul": (
+        lambda *x: F.multihead_matmul(*x, 2),
+        [X, *QKV],
+        *chained(ATTENTION, BIAS),
+    ),
+    "fused_attention": (
+        lambda *x: F.fused_attention(*x, 2, attn_dropout_p=0.3, dropout_p=0.3),
+        [X, *ATTENTION_PARAMETERS],
+        *ATTENTION_BLOCK,
+    ),
+    "fused_feedforward": (feedforward, [X, *MLP_PARAMETERS], *MLP_BLOCK),
+    "fused_encoder_layer": (
+        encoder_layer,
+        [X, *ATTENTION_PARAMETERS, *MLP_PARAMETERS],
+        *chained(ATTENTION_BLOCK, MLP_BLOCK),
     ),
 }
 

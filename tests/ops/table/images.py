@@ -145,11 +145,11 @@ CONVOLUTIONS = [
         "F.conv1d",
         [
             Sample(t(2, 3, 9), small(4, 3, 3), t(4), 2, 1),
-            Sample(t(4, 9), small(6, 2, 2), padding="same", dilation=3, groups=2),
+            Sample(t(4, 9), small(6, 2, 2), padding="same", dilation=3, groups=2, only=WIDE),
         ],
-        WIDE,
+        FLOATS,
         [refuses(RuntimeError, r"\(N, C, L\)", IMAGES, t(4, 3, 3))],
-        oracle=with_channels(F.conv1d),
+        oracle=with_channels(in_float64(F.conv1d)),
     ),
     Entry(
         "F.unfold",
@@ -288,8 +288,8 @@ POOLS = [
     ),
     Entry(
         "F.max_pool1d",
-        [Sample(t(2, 3, 9), 3, 2, 1), Sample(t(3, 9), 2, 3, 0, 2, True, True)],
-        WIDE,
+        [Sample(t(2, 3, 9), 3, 2, 1), Sample(t(3, 9), 2, 3, 0, 2, True, True, only=WIDE)],
+        FLOATS,
     ),
     Entry(
         "F.avg_pool2d",
@@ -306,7 +306,9 @@ POOLS = [
         [refuses(RuntimeError, "divisor_override", IMAGES, 2, divisor_override=0)],
     ),
     Entry(
-        "F.avg_pool1d", [Sample(t(2, 3, 9), 3, 2, 1), Sample(t(3, 9), 4, 2, 1, True, False)], WIDE
+        "F.avg_pool1d",
+        [Sample(t(2, 3, 9), 3, 2, 1), Sample(t(3, 9), 4, 2, 1, True, False, only=WIDE)],
+        FLOATS,
     ),
     Entry(
         "F.adaptive_avg_pool2d",
@@ -321,8 +323,8 @@ POOLS = [
     ),
     Entry(
         "F.adaptive_avg_pool1d",
-        [Sample(t(2, 3, 9), 4), Sample(t(3, 9), 1)],
-        WIDE,
+        [Sample(t(2, 3, 9), 4), Sample(t(3, 9), 1, only=WIDE)],
+        FLOATS,
         oracle=with_channels(F.adaptive_avg_pool1d),
     ),
 ]

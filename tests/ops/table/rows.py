@@ -119,7 +119,9 @@ ENTRIES = [
             ),
             refuses(RuntimeError, r"residual \(8,\)", t(3, 4), t(8, 4), None, VECTOR, own=True),
             refuses(RuntimeError, "Cast", t(3, 4), t(8, 4, dtype="float16"), None, ROWS, own=True),
-            refuses(ValueError, "or 'relu'", t(3, 4), t(8, 4), None, ROWS, act="gelu", own=True),
+            refuses(
+                ValueError, "one of .'relu'", t(3, 4), t(8, 4), None, ROWS, act="gelu", own=True
+            ),
         ],
         oracle=linear_add_layer_norm,
     ),
