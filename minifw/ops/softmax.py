@@ -25,6 +25,8 @@ class Softmax(Op):
         return Layout.dense(x.dtype, x.shape)
 
     def definition(self, x: Tensor, *, log: bool) -> Tensor:
+        if x.numel() == 0:  # an empty row has no maximum
+            return x
         shifted = widen(x) - x.detach().amax(-1, True)
         weights = shifted.exp()
         total = weights.sum(-1, True)

@@ -96,3 +96,11 @@ def test_a_padded_product_is_the_plain_one(inner, columns, device, monkeypatch):
 
 def test_a_size_may_be_given_by_keyword():
     assert minifw.zeros(size=(2, 3)).shape == minifw.randn(size=[2, 3]).shape == (2, 3)
+
+
+@pytest.mark.parametrize("shape", [(3, 0), (0, 3)])
+def test_a_compiled_softmax_of_nothing(shape, device):
+    x = minifw.zeros(shape, device=device, requires_grad=True)
+    step = minifw.compile(lambda x: x.softmax(-1) + x.log_softmax(-1), fullgraph=True)
+    step(x).sum().backward()
+    assert x.grad.shape == shape
