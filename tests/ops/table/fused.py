@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 import minifw
-from tests.ops.table.entry import FLOATS, Entry, Sample, refuses, t
+from tests.ops.table.entry import FLOATS, ONCE, Entry, Sample, exactly, refuses, t
 from tests.oracle import make, values
 
 ACTIVATIONS = {
@@ -78,6 +78,7 @@ ENTRIES = [
             Sample(t(3, 8), t(3, 8), t(8), 0.3),
             Sample(t(2, 3, 5), t(2, 3, 5), t(5), 0.5),
             Sample(t(3, 8), t(3, 8)),
+            Sample(t(3, 8), t(3, 8), t(8), 1.0, only=ONCE),
             Sample(t(3, 8, constant=True), t(3, 8), t(8), 0.5, False),
             Sample(t(3, 8), t(3, 8, **MASTER), t(8, **MASTER), 0.3, only=["bfloat16"]),
         ],
@@ -96,6 +97,8 @@ ENTRIES = [
             Sample(t(3, 8), t(8), "gelu", 0.3),
             *(Sample(t(2, 3, 5), t(5), act, 0.5) for act in (None, "relu", "silu")),
             Sample(t(3, 8), act="gelu_tanh"),
+            Sample(t(3, 8), t(8), "gelu", 1.0, only=ONCE),
+            Sample(exactly([[1.0, -2.0, 0.0]]), exactly([-1.0, 2.0, 0.5]), "relu", only=ONCE),
             Sample(t(3, 8), t(8, **MASTER), "gelu", 0.3, only=["bfloat16"]),
         ],
         FLOATS,
@@ -109,6 +112,7 @@ ENTRIES = [
             Sample(t(3, 8), t(3, 8), t(8), t(8), t(8), 0.3, True),
             Sample(t(2, 3, 5), t(2, 3, 5), t(5), t(5), p=0.5, eps=0.1),
             Sample(t(3, 8), t(3, 8)),
+            Sample(t(3, 8), t(3, 8), t(8), t(8), t(8), 1.0, True, only=ONCE),
             Sample(t(3, 8), t(3, 8, **MASTER), *[t(8, **MASTER)] * 3, 0.3, True, only=["bfloat16"]),
         ],
         FLOATS,
