@@ -264,6 +264,34 @@ def test_both_sides_of_the_choice_of_cudnn(cuda, length, size):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [bfloat16, float16])
+@pytest.mark.parametrize(
+    ("queries", "keys", "key_heads", "causal"),
+    [
+        (512, 512, 4, True),
+        (333, 333, 2, True),
+        (40, 40, 1, True),
+        (1100, 1100, 4, True),
+        (300, 70, 4, False),
+        (5, 512, 2, False),
+        (384, 1001, 1, False),
+    ],
+)
+def test_the_backward_that_follows_cudnn(cuda, dtype, queries, keys, key_heads, causal):
+    def function(q, k, v):
+        by_position = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k))
+        return F.scaled_dot_product_attention(*by_position, v, is_causal=causal, enable_gqa=True)
+
+    inputs = operands((3, 4, queries, 64), keys, dtype, key_heads=key_heads)
+    on_hopper = minifw.cuda.get_device_capability() == (9, 0)
+    own = {"hopper_attention_queries": 1, "hopper_attention_keys": 1}
+    assert max(compare(cuda, function, inputs, own if on_hopper else {})) < 2
+    if on_hopper:
+        first, second = (values_and_gradients(function, [x.to(cuda) for x in inputs]) for _ in "ab")
+        assert all(map(minifw.equal, first, second))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("length", [200, 640, 704, 712])
 @pytest.mark.parametrize("causal", [False, True])
 def test_very_low_scores_give_finite_gradients(cuda, length, causal):

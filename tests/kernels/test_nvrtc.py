@@ -19,6 +19,7 @@ from tests.kernels.uses import USES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC has wheels for Linux only")
 DEVICE = minifw.device("cuda", 99)
+HOPPER_ONLY = {"product_map", "hopper_attention_queries", "hopper_attention_keys"}
 
 
 class CollectingRuntime(Runtime):
@@ -79,6 +80,9 @@ def use_every_kernel(backend, dtype):
         rows, matrix = (minifw.empty(n, 256, dtype=dtype, device=DEVICE) for n in (2**16, 256))
         minifw.compile(lambda a, b, weight=weight: F.gelu(a @ weight(b)))(rows, matrix)
     Kernel(backend, "cudnn_seed", 1)  # only cuDNN asks for this one
+    if backend.runtime.capability == (9, 0):  # and these only follow its forward
+        for file in sorted(HOPPER_ONLY - {"product_map"}):
+            Kernel(backend, file, 128, Half=dtype, CAUSAL=True, GROUPS=2)
     for use in USES:
         use(backend, dtype)
 
@@ -89,7 +93,7 @@ def use_every_kernel(backend, dtype):
 def test_every_kernel_compiles(compiled_files, capability, dtype):
     files = compiled_files(capability, lambda backend: use_every_kernel(backend, dtype))
     missing = {path.stem for path in Path(cuda.__file__).parent.glob("*.cu")} - files
-    assert missing == (set() if capability == (9, 0) else {"product_map"})
+    assert missing == (set() if capability == (9, 0) else HOPPER_ONLY)
 
 
 def test_float64_compiles_for_a_card_before_ampere(compiled_files):

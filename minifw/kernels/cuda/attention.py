@@ -11,7 +11,7 @@ from typing import Any
 
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
-from minifw.kernels.cuda import cudnn_attention
+from minifw.kernels.cuda import cudnn_attention, hopper_attention
 from minifw.kernels.cuda.attention_tiling import BACKWARD, FORWARD, Tiling, padded
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.reduce import plan_reduce
@@ -151,7 +151,8 @@ class _Backward:
 
 def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
     if _goes_to_cudnn(backend, signature):
-        return cudnn_attention.plan_backward(backend, signature)
+        own = hopper_attention.plan_backward(backend, signature)
+        return own or cudnn_attention.plan_backward(backend, signature)
     tiling = Tiling(backend, signature, BACKWARD)
     return _Backward(backend, signature, tiling).plan() if tiling.fits else None
 

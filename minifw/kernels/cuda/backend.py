@@ -13,6 +13,7 @@ import numpy as np
 from minifw.core.backend import Backend, Launch
 from minifw.core.device import device
 from minifw.core.dtypes import Array
+from minifw.core.layout import Layout
 from minifw.kernels.source import declaration
 
 Launcher: TypeAlias = Callable[[tuple[int, int], int, bytes], None]  # grid, threads, arguments
@@ -48,10 +49,8 @@ class Runtime(ABC):
     def load(self, name: str, source: str, shared_bytes: int) -> Launcher:
         """Compile the kernel `name` in `source`."""
 
-    def tensor_map(
-        self, shape: tuple[int, int], row_stride: int, box: tuple[int, int], pointer: int
-    ) -> list[int]:
-        """On Hopper: the fields of a `TensorMap` for swizzled boxes of a matrix of halves."""
+    def tensor_map(self, x: Layout, rows: int, pointer: int) -> list[int]:
+        """On Hopper: the fields of a `TensorMap` for swizzled boxes of `rows` by 64 halves."""
         raise NotImplementedError
 
     @abstractmethod

@@ -3,14 +3,15 @@
 //
 // Reads   a (rows, inner) by rows; b (inner, columns) by rows or by columns; further operands, each
 //         contiguous (rows, columns) or one row of it; all in one half type
-// Writes  one or more contiguous (rows, columns) tensors in that type
+// Writes  one or more contiguous (rows, columns) tensors in that type; for operand SUMMED, only
+//         column sums in float32, a row per warp and row of tiles, which finish_sums then adds up
 // Needs   Hopper, and rows aligned to 16 bytes
 //
 // A block per multiprocessor walks over tiles, with its five warpgroups in a pipeline: one thread
 // feeds a ring of stages, two warpgroups multiply and leave the rounded tile in shared memory, and
 // two apply the formula to it.
-#include "hopper.cuh"
 #include "scalar.cuh"
+#include "wgmma.cuh"
 
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, DEPTH = 64, STAGES = 3;
 constexpr int WARPGROUP = 128, TEAM = 2 * WARPGROUP, WARPS = TEAM / 32;
@@ -30,7 +31,7 @@ struct Stage {
 struct Shared {
   Stage stages[STAGES];
   Half product[TILE_ROWS][TILE_COLUMNS + VECTOR];  // padded against bank conflicts
-  Barrier stage_full[STAGES], stage_free[STAGES], product_full, product_free;
+  Barrier stage_full[STAGES], stage_free[STAGES], band_full[2], band_free[2];
 };
 
 struct Tiles {
@@ -65,15 +66,15 @@ INLINE void feed(Shared& shared, const Args& args, const Tiles& tiles) {
 }
 
 INLINE void multiply(Shared& shared, const Tiles& tiles, int thread) {
-  float sums[2][64] = {};  // the left and right halves of a warpgroup's 64 rows
-  const int first_row = __shfl_sync(~0u, thread / WARPGROUP * 64, 0);
+  float sums[2][64] = {};  // the left and right halves of a warpgroup's band
+  const int band = __shfl_sync(~0u, thread / WARPGROUP, 0);
   uint32 used = 0;
   EACH_TILE(tile, turn) {
     for (int step = 0; step < tiles.depth_steps; ++step, ++used) {
       const Stage& stage = shared.stages[used % STAGES];
       shared.stage_full[used % STAGES].wait(used / STAGES);
-      const uint64 a = operand_at(stage.a[first_row], 0), b = operand_at(stage.b, BOX_BYTES);
-      open_products();
+      const uint64 a = operand_at(stage.a[band * BAND], 0), b = operand_at(stage.b, BOX_BYTES);
+      open_batch();
       EACH(part, DEPTH / 16)
         EACH(side, 2) {
           const int a_bytes = 32 * part,
@@ -81,10 +82,11 @@ INLINE void multiply(Shared& shared, const Tiles& tiles, int thread) {
           start_product<Half, B_BY_ROWS>(sums[side], a + a_bytes / 16, b + b_bytes / 16,
                                          step > 0 || part > 0);
         }
-      finish_products(sums);  // meanwhile the other warpgroup keeps the tensor cores busy
+      close_batch();
+      finish_batches<0>(sums[0], sums[1]);  // meanwhile the other band keeps the tensor cores busy
       if (thread % 32 == 0) shared.stage_free[used % STAGES].arrive();
     }
-    shared.product_free.wait(turn - 1);
+    shared.band_free[band].wait(turn - 1);
     EACH(square, TILE_COLUMNS / 16) {
       uint32 quarters[4];
       const float* eight = &sums[square / 8][square % 8 * 8];
@@ -93,14 +95,44 @@ INLINE void multiply(Shared& shared, const Tiles& tiles, int thread) {
           &shared.product[thread / 32 * 16 + thread % 16][16 * square + thread % 32 / 16 * 8],
           quarters);
     }
-    shared.product_full.arrive();
+    shared.band_full[band].arrive();
   }
 }
 
-INLINE Half* address_of(const Args& args, int operand, int row, int column) {
-  const int64 row_start = MATRICES >> operand & 1 ? row * args.columns : 0;
-  return static_cast<Half*>(args.operands[operand].pointer) + row_start + column;
+// Whole words: as halves, they would be taken apart, and so waited for, right after their load.
+using Eight = Pack<uint32, VECTOR / 2>;
+
+INLINE float value_of(const Eight& eight, int lane) {
+  const uint32 word = eight[lane / 2];
+  if constexpr (same<Half, bfloat16>)
+    return __uint_as_float(lane % 2 ? word & ~0xffffu : word << 16);
+  else return widen(Half{uint16(word >> lane % 2 * 16)});
 }
+
+// A thread's eight columns of a tile, in every WARPS-th row.
+struct Strip {
+  const Args& args;
+  int64 start;  // of its first row, in a matrix
+  int column, count;
+
+  INLINE Strip(const Args& args, const Tiles& tiles, int tile, int thread) : args(args) {
+    const int row = tiles.top(tile) + thread / 32;
+    column = tiles.left(tile) + thread % 32 * VECTOR;
+    start = row * args.columns + column;
+    count = column < args.columns ? (int(args.rows) - row + WARPS - 1) / WARPS : 0;
+    count = minimum(count, TILE_ROWS / WARPS);
+  }
+  INLINE Half* at(int operand, int i) const {
+    const int64 offset = VECTORS >> operand & 1 ? column : start + i * WARPS * args.columns;
+    return static_cast<Half*>(args.operands[operand].pointer) + offset;
+  }
+  template <int WHICH> INLINE void read(Eight (&row)[INPUTS], int i) const {
+    EACH(operand, INPUTS) {
+      if (WHICH >> operand & 1 && i < count)
+        row[operand] = *reinterpret_cast<Eight*>(at(operand, i));
+    }
+  }
+};
 
 // Have the L2 cache fetch what the formula will read in one band of a tile, a line per thread.
 INLINE void prefetch_band(const Args& args, const Tiles& tiles, int tile, int band, int thread) {
@@ -108,64 +140,66 @@ INLINE void prefetch_band(const Args& args, const Tiles& tiles, int tile, int ba
   const int column = tiles.left(tile) + thread % 4 * 64;
   if (row >= args.rows || column >= args.columns) return;
   EACH(operand, INPUTS) {
-    if (MATRICES >> operand & 1) prefetch(address_of(args, operand, row, column));
+    if (MATRICES >> operand & 1)
+      prefetch(static_cast<Half*>(args.operands[operand].pointer) + row * args.columns + column);
   }
 }
 
-// AT_ONCE rows, a team's worth of warps apart, are taken together so that their loads overlap.
-INLINE void apply_to_rows(const Shared& shared, const Args& args, int top, int left, int first,
-                          int height) {
-  const int across = threadIdx.x % 32 * VECTOR, column = left + across;
-  if (column >= args.columns) return;
-  Pack<Half, VECTOR> loaded[AT_ONCE][INPUTS];
-  EACH(i, AT_ONCE) {
-    const int down = minimum(first + i * WARPS, height - 1);
-    loaded[i][0] = load<Half, VECTOR>(&shared.product[down][across]);
-    EACH(operand, INPUTS) {
-      if (TENSORS >> operand & 1)
-        loaded[i][operand] = load<Half, VECTOR>(address_of(args, operand, top + down, column));
-    }
-  }
-  EACH(i, AT_ONCE) {
-    const int down = first + i * WARPS;
-    Pack<float, VECTOR> results[OPERANDS];
-    EACH(lane, VECTOR) {
-      STEPS
-    }
-    EACH(operand, OPERANDS) {
-      if (operand >= INPUTS && down < height)
-        store(address_of(args, operand, top + down, column), results[operand]);
-    }
-  }
-}
-
-// Prefetching runs one band ahead: these threads have too few registers to hide memory's latency.
+// Loads run AHEAD rows in front of their use: these few threads could not hide them otherwise.
 INLINE void apply_formula(Shared& shared, const Args& args, const Tiles& tiles, int thread) {
-  prefetch_band(args, tiles, blockIdx.x, 0, thread);
+  constexpr int BAND_STEPS = BAND / WARPS;
   EACH_TILE(tile, turn) {
-    const int top = tiles.top(tile), height = minimum(TILE_ROWS, int(args.rows) - top);
-    prefetch_band(args, tiles, tile, 1, thread);
-    shared.product_full.wait(turn);
+    const Strip strip(args, tiles, tile, thread);
+    Eight vectors[INPUTS], ahead[AHEAD][INPUTS];
+    Pack<float, VECTOR> sums = {};
+    strip.read<VECTORS>(vectors, 0);
+    EACH(i, AHEAD) strip.read<MATRICES>(ahead[i], i);
 #pragma unroll 1
-    for (int first = thread / 32; first < height; first += AT_ONCE * WARPS) {
-      if (first == BAND + thread / 32) prefetch_band(args, tiles, tile + gridDim.x, 0, thread);
-      apply_to_rows(shared, args, top, tiles.left(tile), first, height);
+    for (int first = 0; first < 2 * BAND_STEPS; first += AHEAD) {
+      const int band = first / BAND_STEPS;
+      if (first % BAND_STEPS == 0) {
+        prefetch_band(args, tiles, tile + band * gridDim.x, 1 - band, thread);
+        shared.band_full[band].wait(turn);
+      }
+      EACH(i, AHEAD) {
+        const int down = (first + i) * WARPS + thread / 32;
+        Eight loaded[INPUTS];
+        EACH(operand, INPUTS)
+          loaded[operand] = (VECTORS >> operand & 1 ? vectors : ahead[i])[operand];
+        loaded[0] = *reinterpret_cast<Eight*>(&shared.product[down][thread % 32 * VECTOR]);
+        Pack<float, VECTOR> results[OPERANDS];
+        EACH(lane, VECTOR) {
+          STEPS
+        }
+        strip.read<MATRICES>(ahead[i], first + i + AHEAD);
+        if (first + i < strip.count) {
+          EACH(operand, OPERANDS) {
+            if (operand >= INPUTS && operand != SUMMED)
+              store(strip.at(operand, first + i), results[operand]);
+          }
+          if (SUMMED)
+            EACH(lane, VECTOR) sums[lane] += results[SUMMED][lane];
+        }
+      }
+      if ((first + AHEAD) % BAND_STEPS == 0) shared.band_free[band].arrive();
     }
-    shared.product_free.arrive();
+    const int64 part = tiles.top(tile) / TILE_ROWS * WARPS + thread / 32;
+    float* partial_sums = static_cast<float*>(args.operands[SUMMED].pointer) + part * args.columns;
+    if (SUMMED && strip.column < args.columns) store(partial_sums + strip.column, sums);
   }
 }
 
 KERNEL(THREADS, 1) {
-  // The copy engine's swizzle repeats every 1024 bytes.
-  char* bytes = static_cast<char*>(dynamic_shared());
-  Shared& shared = *reinterpret_cast<Shared*>(bytes + (-shared_address(bytes) & 1023));
+  Shared& shared = aligned_shared<Shared>();
   if (threadIdx.x == 0) {
     EACH(stage, STAGES) {
       shared.stage_full[stage].init(1);
       shared.stage_free[stage].init(WARPS);
     }
-    shared.product_full.init(TEAM);
-    shared.product_free.init(TEAM);
+    EACH(band, 2) {
+      shared.band_full[band].init(WARPGROUP);
+      shared.band_free[band].init(TEAM);
+    }
     show_barriers_to_copy_engine();
   }
   __syncthreads();

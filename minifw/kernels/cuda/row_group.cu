@@ -1,4 +1,5 @@
-// row_group: a formula of elementwise steps and folds, such as a norm that has no kernel of its own.
+// row_group: a formula of elementwise steps and folds, such as a norm that has no kernel of its
+// own.
 //
 // Reads   tensors that broadcast to (rows, WIDTH), with any strides, and numbers
 // Writes  such tensors, or one value per row; and for each sum down the rows, this block's part,
@@ -25,7 +26,9 @@ INLINE bool in_row(int pack) {
   return WIDTH % (ROW_THREADS * VECTOR) == 0 || column_of(pack) < WIDTH;
 }
 
-#define EACH_PACK_IN_ROW EACH(pack, PACKS) if (in_row(pack))
+#define EACH_PACK_IN_ROW \
+  EACH(pack, PACKS)      \
+    if (in_row(pack))
 #define EACH_ELEMENT EACH_PACK_IN_ROW EACH(lane, VECTOR)
 #define AT(T, operand) (static_cast<T*>(args.operands[operand].pointer) + offsets[operand])
 

@@ -99,7 +99,7 @@ class Code:
         return {name: " \\\n  ".join(lines) for name, lines in parts.items()}
 
 
-def _summed_outputs(formula: Formula, inputs: int) -> list[int]:
+def summed_outputs(formula: Formula, inputs: int) -> list[int]:
     """Among the operands, those that are sums down the rows."""
     folds = {number: step.fold for number, step in enumerate(formula.steps, inputs)}
     return [
@@ -124,7 +124,7 @@ def plan_row_group(backend: CudaBackend, signature: Signature) -> Plan:
     wanted = max(ceil_div(width, ELEMENTS_PER_THREAD), min(width // vector, WARP))
     row_threads = next_power_of_two(wanted)
     threads, rows = max(THREADS, row_threads), Layout.dense(dtypes.bool, shape).numel // width
-    blocks, summed = ceil_div(rows, threads // row_threads), _summed_outputs(formula, inputs)
+    blocks, summed = ceil_div(rows, threads // row_threads), summed_outputs(formula, inputs)
     if summed:
         blocks = min(blocks, SUMMING_BLOCKS * backend.runtime.multiprocessors)
     is_double = any(step.result is dtypes.float64 for step in formula.steps)

@@ -14,6 +14,7 @@ import cupy
 from cuda.bindings import driver
 
 from minifw.core.dtypes import Array
+from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import Launcher, Runtime, Task
 from minifw.kernels.cuda.nvrtc import compile_cubin
 from minifw.kernels.cuda.probe import Gpu
@@ -166,18 +167,17 @@ class DriverRuntime(Runtime):
         self._unloaded.append(loaded)
         return launch
 
-    def tensor_map(
-        self, shape: tuple[int, int], row_stride: int, box: tuple[int, int], pointer: int
-    ) -> list[int]:
+    def tensor_map(self, x: Layout, rows: int, pointer: int) -> list[int]:
+        box = 64, rows, *[1] * (x.ndim - 2)
         encoded = checked(
             driver.cuTensorMapEncodeTiled(
                 driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                2,
+                x.ndim,
                 pointer,
-                [driver.cuuint64_t(size) for size in reversed(shape)],
-                [driver.cuuint64_t(2 * row_stride)],
-                [driver.cuuint32_t(size) for size in reversed(box)],
-                [driver.cuuint32_t(1)] * 2,
+                [driver.cuuint64_t(size) for size in reversed(x.shape)],
+                [driver.cuuint64_t(2 * stride) for stride in reversed(x.strides[:-1])],
+                [driver.cuuint32_t(size) for size in box],
+                [driver.cuuint32_t(1)] * x.ndim,
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
                 driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
