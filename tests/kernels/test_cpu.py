@@ -104,6 +104,13 @@ def test_exp_is_accurate_from_underflow_to_overflow(ran):
     assert ran == {"map"}
 
 
+def test_tanh_is_accurate_from_denormals_to_saturation(ran):
+    x = np.hstack([np.geomspace(1e-44, 1e38, 1 << 16), np.linspace(-10, 10, 1 << 20)], dtype="f")
+    found = minifw.tensor(x).tanh().numpy()
+    np.testing.assert_allclose(found, np.tanh(x.astype(float)), rtol=2.4e-7)
+    assert ran == {"map"} and np.abs(found).max() == 1
+
+
 @pytest.mark.parametrize("size", [0, SMALLEST_MAP - 1, SMALLEST_MAP])
 def test_only_large_groups_are_formed_and_they_round_as_numpy_does(ran, size):
     x, y = normal(size, size)

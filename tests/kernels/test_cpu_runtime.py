@@ -1,6 +1,7 @@
 """The CPU back end's compiler, cache, threads and memory."""
 
 import os
+import platform
 import subprocess
 import sys
 import textwrap
@@ -54,6 +55,39 @@ def test_builds_are_few_cached_and_mended(tmp_path):
         file.write_bytes(file.read_bytes()[:5000])
     assert entries("double()").keys() == built.keys()
     assert all(file.stat().st_size > 5000 for file in built)
+
+
+@pytest.fixture
+def chameleon(tmp_path):
+    """A compiler for which this machine's processor is whatever $PROCESSOR says."""
+    if platform.machine() != "x86_64":
+        pytest.skip("the processors named are x86-64")
+    script = tmp_path / "compiler"
+    script.write_text('#!/bin/sh\nexec c++ "$@" -march="$PROCESSOR"\n')
+    script.chmod(0o755)
+    return script
+
+
+def test_each_type_of_processor_has_its_own_builds(tmp_path, chameleon):
+    def count_after(processor):
+        assert not run(
+            DOUBLE, "double()", CXX=chameleon, PROCESSOR=processor, MINIFW_CACHE_DIR=tmp_path
+        ).stderr
+        return len(list(tmp_path.glob("cpu/*")))
+
+    assert [count_after(name) for name in ("x86-64", "nehalem", "x86-64")] == [2, 4, 4]
+
+
+@pytest.mark.parametrize("processor", ["x86-64", "haswell", "skylake-avx512"])
+def test_each_width_of_vector_compiles(tmp_path, chameleon, processor):
+    code = """
+        from minifw import float32
+        from minifw.kernels.cpu import native
+        native.ctypes.CDLL = str  # this processor may not be able to load it
+        for file, code in ("norm", {}), ("recurrent", {"GATES": 4, "RELU": False}):
+            native._library(native._source(file, Value=float32, **code))
+    """
+    run(code, CXX=chameleon, PROCESSOR=processor)
 
 
 def test_a_forked_child_computes_and_builds(tmp_path):

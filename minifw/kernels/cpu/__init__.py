@@ -10,7 +10,15 @@ from minifw.core.backend import Backend
 from minifw.core.device import device
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
-from minifw.kernels.cpu import accepting, elementwise, memory, multi_tensor, products, rows
+from minifw.kernels.cpu import (
+    accepting,
+    elementwise,
+    memory,
+    multi_tensor,
+    products,
+    recurrent,
+    rows,
+)
 
 PLANNERS = {
     "map": elementwise.plan_map,
@@ -26,6 +34,8 @@ PLANNERS = {
     "cross_entropy_backward": rows.plan_cross_entropy_backward,
     "embedding": rows.plan_embedding,
     "embedding_backward": rows.plan_embedding_backward,
+    "recurrence": recurrent.plan_forward,
+    "recurrence_backward": recurrent.plan_backward,
     "sum_of_squares": multi_tensor.plan_sum_of_squares,
     "scale_all": multi_tensor.plan_scale_all,
     "adam_step": multi_tensor.plan_adam_step,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from minifw.core import dtypes
+from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
 from minifw.kernels.cpu.native import is_available
 
@@ -25,3 +26,9 @@ def value_type(tensors: Sequence[Layout], is_large: bool) -> dtypes.dtype | None
     floats = {x.dtype for x in tensors if x.dtype.is_floating_point}
     suits = is_large and floats in ({dtypes.float32}, {dtypes.float64})
     return floats.pop() if suits and is_available() else None
+
+
+def checked(op: str, indices: Array, size: int) -> Array:
+    if (wrong := indices[(indices < 0) | (indices >= size)]).size:
+        raise IndexError(f"{op}: index {wrong[0]} is out of range for size {size}.")
+    return indices

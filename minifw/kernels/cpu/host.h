@@ -32,14 +32,14 @@
   }                                                          \
   template <class... T> INLINE double name(double x, T... y) { return __builtin_##name(x, y...); }
 
-FROM_LIBRARY(log)
-FROM_LIBRARY(log1p)
-FROM_LIBRARY(expm1) FROM_LIBRARY(erf) FROM_LIBRARY(sin) FROM_LIBRARY(cos) FROM_LIBRARY(tanh)
-    BUILT_IN(sqrt) BUILT_IN(fabs) BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc) BUILT_IN(rint)
-        BUILT_IN(fmod) BUILT_IN(pow) BUILT_IN(fma) template <class T>
-        INLINE T rsqrt(T x) {
-  return 1 / sqrt(x);
-}
+// clang-format off
+FROM_LIBRARY(log) FROM_LIBRARY(log1p) FROM_LIBRARY(expm1)
+FROM_LIBRARY(erf) FROM_LIBRARY(sin) FROM_LIBRARY(cos)
+BUILT_IN(sqrt) BUILT_IN(fabs) BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc) BUILT_IN(rint)
+BUILT_IN(fmod) BUILT_IN(pow) BUILT_IN(fma) BUILT_IN(copysign)
+template <class T> INLINE T rsqrt(T x) { return 1 / sqrt(x); }
+// clang-format on
+extern "C" HAS_VECTOR_VERSION double tanh(double) noexcept;
 extern "C" HAS_VECTOR_VERSION double exp(double) noexcept;
 
 #if defined(__FMA__) || defined(__aarch64__)
@@ -64,6 +64,17 @@ INLINE float exp(float x) {
   series =
       series * __uint_as_float((half + 127u) << 23) * __uint_as_float((whole - half + 127u) << 23);
   return __uint_as_float(__float_as_uint(series) & ~vanishes);
+}
+
+// The library's vectorises only with glibc on x86-64. Near 0 the quotient cancels: hence the
+// series.
+INLINE float tanh(float x) {
+  constexpr float TAYLOR[] = {
+      21844.f / 6081075, -1382.f / 155925, 62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1};
+  float series = -929569.f / 638512875;
+  EACH(i, 7) series = multiply_add(series, x * x, TAYLOR[i]);
+  const float size = fabs(x), near = size * series, far = 1 - 2 / (exp(2 * size) + 1);
+  return copysign(size < 0.5f ? near : far, x);
 }
 
 #include "scalar.cuh"

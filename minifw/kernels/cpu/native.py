@@ -21,7 +21,8 @@ from minifw.kernels.shaping import ceil_div
 from minifw.kernels.source import declaration
 
 SOURCES = Path(__file__).parent
-HEADERS = [SOURCES.parent / "cuda" / f"{name}.cuh" for name in ("elements", "philox", "scalar")]
+SHARED_WITH_CUDA = "cell_gates", "elements", "philox", "scalar"
+HEADERS = [SOURCES.parent / "cuda" / f"{name}.cuh" for name in SHARED_WITH_CUDA]
 # Never -ffast-math: it breaks NaN, and loading such a library flushes NumPy's denormals too.
 OPTIONS = shlex.split(
     "-std=c++17 -O2 -ftree-vectorize -shared -fPIC -pthread -pipe -w -fvisibility=hidden "

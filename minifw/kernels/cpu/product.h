@@ -1,4 +1,4 @@
-// A matrix product on one thread, for matmul and attention.
+// A matrix product on one thread, for matmul, attention and recurrences.
 //
 // A block of b is packed into panels as wide as a tile. A panel stays in the L1 cache while strips
 // of a pass it, and their tile of the result lives in registers. Each element is summed in the
@@ -43,15 +43,16 @@ template <int WIDTH> static void pack(Value* panels, Matrix source, int64 depth,
   }
 }
 
+template <int ROWS = TILE_ROWS>
 INLINE void multiply_tile(Matrix out, Matrix strip, const Value* panel, int64 depth, bool adds) {
-  Vector sums[TILE_ROWS][2] = {};
-  EACH(i, TILE_ROWS) __builtin_prefetch(&out.at(i, TILE_COLUMNS - 1), 1);
+  Vector sums[ROWS][2] = {};
+  EACH(i, ROWS) __builtin_prefetch(&out.at(i, TILE_COLUMNS - 1), 1);
   _Pragma("GCC unroll 4") for (int64 k = 0; k < depth; ++k) {
     const Vector* b = reinterpret_cast<const Vector*>(panel + k * TILE_COLUMNS);
-    EACH(i, TILE_ROWS)
+    EACH(i, ROWS)
       EACH(j, 2) sums[i][j] += strip.at(i, k) * b[j];
   }
-  EACH(i, TILE_ROWS) {
+  EACH(i, ROWS) {
     Vector* target = reinterpret_cast<Vector*>(&out.at(i, 0));
     EACH(j, 2) target[j] = adds ? target[j] + sums[i][j] : sums[i][j];
   }

@@ -9,10 +9,9 @@ import numpy as np
 
 from minifw.core import dtypes
 from minifw.core.backend import Backend, Plan, Signature
-from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
 from minifw.core.storage import host_array
-from minifw.kernels.cpu.accepting import SMALLEST_FUSED, value_type
+from minifw.kernels.cpu.accepting import SMALLEST_FUSED, checked, value_type
 from minifw.kernels.cpu.native import Kernel, thread_count
 from minifw.kernels.shaping import all_contiguous, ceil_div, dropout_fields, tensors_of
 
@@ -89,12 +88,6 @@ def plan_epilogue_backward(backend: Backend, signature: Signature) -> Plan | Non
     return _plan_epilogue("epilogue_backward", signature, spare=2)
 
 
-def _checked(op: str, indices: Array, size: int) -> Array:
-    if (wrong := indices[(indices < 0) | (indices >= size)]).size:
-        raise IndexError(f"{op}: index {wrong[0]} is out of range for size {size}.")
-    return indices
-
-
 def plan_cross_entropy(backend: Backend, signature: Signature) -> Plan | None:
     (logits, target), ignore = signature.inputs, signature.settings["ignore"]
     last = ignore, signature.settings["smoothing"]
@@ -104,7 +97,7 @@ def plan_cross_entropy(backend: Backend, signature: Signature) -> Plan | None:
 
     def launch(given: Sequence[Any]) -> None:
         classes = host_array(given[1], target)
-        _checked("cross_entropy", classes[classes != ignore], logits.shape[-1])
+        checked("cross_entropy", classes[classes != ignore], logits.shape[-1])
         plan.launch(given)
 
     return plan._replace(launch=launch)
@@ -121,7 +114,7 @@ def plan_embedding(backend: Backend, signature: Signature) -> Plan | None:
     caller = signature.settings.get("caller", "embedding")
 
     def launch(given: Sequence[Any]) -> None:
-        places = _checked(caller, host_array(given[1], ids), table.shape[0])
+        places = checked(caller, host_array(given[1], ids), table.shape[0])
         np.take(host_array(given[0], table), places, 0, host_array(given[2], out), mode="clip")
 
     return Plan(launch)
@@ -137,7 +130,7 @@ def plan_embedding_backward(backend: Backend, signature: Signature) -> Plan | No
 
     def launch(given: Sequence[Any]) -> None:
         # A compiled step that only wants the gradient never runs the forward op.
-        _checked("embedding", host_array(given[1], ids), table.shape[0])
+        checked("embedding", host_array(given[1], ids), table.shape[0])
         kernel(*given[:3], *sizes)
 
     return Plan(launch)

@@ -1,8 +1,7 @@
 // What a recurrent cell's two kernels share: a thread per element of the state, and its gates.
 #pragma once
-#include "scalar.cuh"
+#include "cell_gates.cuh"
 
-// GATES is 4 for an LSTM (i, f, g, o), 3 for a GRU (r, z, n), and 1 for tanh or RELU.
 struct Step {
   const Element* a;       // (batch, GATES * size): the input's share of the gates
   const Element* b;       // the same from the state
@@ -13,10 +12,8 @@ struct Step {
   int64 time, batch, size;
 };
 
-struct Cell {
+struct Cell : Gates {
   int64 place, row, column, first_gate;
-  Value a[GATES], b[GATES], old_h = 0, old_c = 0, peephole[3] = {};
-  Value gates[GATES], h, c = 0, squashed;
   bool active;
 
   // A step is too short to hide a load's latency, so no load here waits for another.
@@ -32,22 +29,5 @@ struct Cell {
     if (GATES == 4 && step.peephole)
       EACH(i, 3) peephole[i] = step.peephole[i * step.size + column];
     active = !step.lengths || step.time < step.lengths[row];
-  }
-
-  INLINE void advance() {
-    if constexpr (GATES == 4) {
-      EACH(i, 2) gates[i] = sigmoid(a[i] + b[i] + peephole[i] * old_c);
-      gates[2] = tanh(a[2] + b[2]);
-      c = gates[1] * old_c + gates[0] * gates[2];
-      gates[3] = sigmoid(a[3] + b[3] + peephole[2] * c);
-      squashed = tanh(c);
-      h = gates[3] * squashed;
-    } else if constexpr (GATES == 3) {
-      EACH(i, 2) gates[i] = sigmoid(a[i] + b[i]);
-      gates[2] = tanh(a[2] + gates[0] * b[2]);
-      h = (1 - gates[1]) * gates[2] + gates[1] * old_h;
-    } else {
-      h = RELU ? maximum(a[0] + b[0], Value(0)) : tanh(a[0] + b[0]);
-    }
   }
 };

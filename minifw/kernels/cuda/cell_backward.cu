@@ -25,9 +25,6 @@ template <class T> INLINE Value or_zero(const T* values, int64 place) {
   return values ? widen(values[place]) : 0;
 }
 
-INLINE Value sigmoid_slope(Value y) { return y * (1 - y); }
-INLINE Value tanh_slope(Value y) { return 1 - y * y; }
-
 KERNEL(THREADS) {
   const int64 place = global_thread(), size = args.step.size;
   if (place >= args.step.batch * size) return;
@@ -37,20 +34,12 @@ KERNEL(THREADS) {
   const Value grad_h = later_h + or_zero(args.grad, cell.row * args.grad_row_stride +
                                                         cell.column * args.grad_column_stride);
   cell.advance();
+  cell.differentiate(grad_h, later_c);
 
-  Value grad[GATES], direct = 0;
   if constexpr (GATES == 4) {
-    const Value i = cell.gates[0], f = cell.gates[1], g = cell.gates[2], o = cell.gates[3];
-    grad[3] = grad_h * cell.squashed * sigmoid_slope(o);
-    const Value grad_c =
-        later_c + grad_h * o * tanh_slope(cell.squashed) + grad[3] * cell.peephole[2];
-    grad[0] = grad_c * g * sigmoid_slope(i);
-    grad[1] = grad_c * cell.old_c * sigmoid_slope(f);
-    grad[2] = grad_c * i * tanh_slope(g);
-    const Value peeped = grad[0] * cell.peephole[0] + grad[1] * cell.peephole[1];
-    args.earlier.c[place] = cell.active ? grad_c * f + peeped : later_c;
+    args.earlier.c[place] = cell.active ? cell.grad_old_c() : later_c;
     if (args.earlier.peephole) {
-      const Value terms[] = {grad[0] * cell.old_c, grad[1] * cell.old_c, grad[3] * cell.c};
+      const Value terms[] = {cell.grad_peephole(0), cell.grad_peephole(1), cell.grad_peephole(2)};
       EACH(term, 3) {
         const int64 at = (cell.row * 3 + term) * size + cell.column;
         args.earlier.peephole[at] =
@@ -58,18 +47,12 @@ KERNEL(THREADS) {
       }
     }
   } else if constexpr (GATES == 3) {
-    const Value r = cell.gates[0], z = cell.gates[1], n = cell.gates[2];
-    grad[2] = grad_h * (1 - z) * tanh_slope(n);
-    grad[0] = grad[2] * cell.b[2] * sigmoid_slope(r);
-    grad[1] = grad_h * (cell.old_h - n) * sigmoid_slope(z);
-    direct = grad_h * z;
     EACH(gate, 3)
       args.grad_b[cell.first_gate + gate * size] =
-          convert<Element>(cell.active ? grad[gate] * (gate == 2 ? r : 1) : 0);
-  } else {
-    grad[0] = RELU ? (cell.h <= 0 ? 0 : grad_h) : grad_h * tanh_slope(cell.h);
+          convert<Element>(cell.active ? cell.grad_b(gate) : 0);
   }
   EACH(gate, GATES)
-    args.grad_a[cell.first_gate + gate * size] = convert<Element>(cell.active ? grad[gate] : 0);
-  args.earlier.h[place] = cell.active ? direct : later_h;
+    args.grad_a[cell.first_gate + gate * size] =
+        convert<Element>(cell.active ? cell.grad[gate] : 0);
+  args.earlier.h[place] = cell.active ? cell.grad_old_h : later_h;
 }
