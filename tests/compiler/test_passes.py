@@ -122,6 +122,10 @@ def test_common_subexpressions(function, count):
     assert stats_of(function, "cpu")["common_subexpressions"] == count
 
 
+def first_half(x):
+    return x.repeat(1, 2).bfloat16()[:, :8].float()
+
+
 def overwritten_before_the_norm(x):
     wide = (half := x.bfloat16()).float()
     half[0].zero_()
@@ -130,10 +134,34 @@ def overwritten_before_the_norm(x):
 
 @pytest.mark.parametrize(
     ("function", "count"),
-    [(lambda x: F.layer_norm(x.bfloat16().float(), [8]), 1), (overwritten_before_the_norm, 0)],
+    [
+        (lambda x: F.layer_norm(x.bfloat16().float(), [8]), 1),
+        (overwritten_before_the_norm, 0),
+        (lambda x: F.rotary_embedding(first_half(x), x[:, :4].cos(), x[:, :4].sin()), 1),
+        (lambda x: F.layer_norm(first_half(x), [8]), 0),  # it reads whole rows only
+    ],
 )
 def test_casts_into_readers(cuda, function, count):
     assert stats_of(function, cuda)["casts_into_readers"] == count
+
+
+def overwritten_before_the_sum(x):
+    turned = (y := x.exp()).t().contiguous()
+    y[0].zero_()
+    return turned + 1, y
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x: x.t().contiguous() + 1, 1),
+        (lambda x: ((y := x.t().contiguous()) + 1, y), 0),
+        (lambda x: ((y := x.t().contiguous())[0].zero_(), y + 1)[1], 0),
+        (overwritten_before_the_sum, 0),
+    ],
+)
+def test_copies_into_readers(device, function, count):
+    assert stats_of(function, device)["copies_into_readers"] == count
 
 
 def written_out_of_order(x, start):

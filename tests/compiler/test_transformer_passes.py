@@ -85,6 +85,11 @@ def padded_and_causal(s, m):
     return causal_fill(s.masked_fill(m.padding[:1] == 0, -math.inf), m).softmax(-1)
 
 
+def with_tensors_for_numbers(s, m):
+    scale, fill = (minifw.full([], number, device=s.device) for number in (D**0.5, -3e38))
+    return minifw.where(m.future == 0, s / scale, fill).softmax(-1)
+
+
 ATTENTIONS = {  # with whether it is causal, and has a mask besides
     "bare": (by_hand(lambda s, m: s.softmax(-1)), False, False),
     "filled": (by_hand(lambda s, m: causal_fill(s * 0.5, m).softmax(-1)), True, False),
@@ -103,6 +108,20 @@ ATTENTIONS = {  # with whether it is causal, and has a mask besides
     "not quite causal": (by_hand(lambda s, m: (s + m.future.T).softmax(-1)), False, True),
     "learned": (by_hand(lambda s, m: ((s + m.learned.weight) * 0.5).softmax(-1)), False, True),
     "two masks": (by_hand(padded_and_causal), True, True),
+    "tensors for numbers": (by_hand(with_tensors_for_numbers), True, False),
+    "expanded": (by_hand(lambda s, m: (s + m.future.expand(B, 1, T, T)).softmax(-1)), True, False),
+    "subtracted": (by_hand(lambda s, m: (s - 1e9 * m.future.bool()).softmax(-1)), True, False),
+    "integers added": (by_hand(lambda s, m: (s + m.padding).softmax(-1)), False, True),
+    "halves added": (
+        by_hand(lambda s, m: ((s + m.cos[:, :1].half() + m.sin[:, 0].half()) * 0.3).softmax(-1)),
+        False,
+        True,
+    ),
+    "filled twice": (
+        by_hand(lambda s, m: causal_fill(s.masked_fill(m.padding == 0, -1e9), m, -1e9).softmax(-1)),
+        False,
+        True,
+    ),
     "all filled": (
         by_hand(lambda s, m: s.masked_fill(m.padding == 0, -1e9).softmax(-1)),
         False,
@@ -153,6 +172,8 @@ def test_a_row_that_is_all_hidden_stays_nan():
         (lambda s, m: causal_fill(s, m, -5.0).softmax(-1), "too high"),
         (lambda s, m: (causal_fill(s, m, -1e9) + m.future.T).softmax(-1), "finite value"),
         (lambda s, m: (s * -1).softmax(-1), "not a product"),
+        (lambda s, m: (s * m.bias[0]).softmax(-1), "not a product"),
+        (lambda s, m: s.softmax(-1).mT, "the same matrices"),
         (lambda s, m: s.softmax(-2), ""),
         (lambda s, m: s.log_softmax(-1), ""),
     ],
@@ -187,6 +208,25 @@ def test_a_mask_is_causal_only_while_it_is_unchanged(device, how, attention_call
 
     check(scenario, traces=2)
     assert attention_calls == [(True, False), (False, True)]
+
+
+def test_a_scale_is_a_constant_only_while_it_is_unchanged(device):
+    def scenario(compile):
+        scale = minifw.ones((), device=device)
+        f = compile(lambda x: (x @ x.mT * scale).softmax(-1) @ x)
+        for _ in range(3):
+            yield f(heads(randn(B, T, E, device=device)))
+            scale.mul_(0.5)
+
+    check(scenario, traces=2)
+
+
+def test_operands_that_the_user_rounds_stay_rounded():
+    def body(x, m):
+        q, k, v = (each.detach().bfloat16().float() for each in operands(x))
+        return x + merged((q @ k.mT).softmax(-1) @ v)
+
+    assert fused(trained(body).fusion_stats) == {"attention": 1}
 
 
 def test_a_mask_among_the_arguments_is_never_taken_for_causal(attention_calls):
@@ -258,6 +298,10 @@ def mean_square(x):
     return (x * x).mean(-1, keepdim=True)
 
 
+def on_zeros(norm):
+    return lambda x, m: x + norm(x.detach() * m.padding.view(B, T, 1))
+
+
 FUSES = {
     "layer norm": (layer_norm, ["norm_by_hand"]),
     "by var": (
@@ -265,6 +309,11 @@ FUSES = {
         ["norm_by_hand"],
     ),
     "rms": (lambda x, m: x * (1 + m.bias) / mean_square(x).sqrt(), ["norm_by_hand"]),
+    "eps in the sum": (
+        lambda x, m: x * (E / ((x * x).sum(-1, True) + 0.1)).sqrt(),
+        ["norm_by_hand"],
+    ),
+    "tiny eps": (on_zeros(lambda x: x * (mean_square(x) + 1e-20).rsqrt()), ["norm_by_hand"]),
     "then added": (lambda x, m: layer_norm(x + m.linear(x), m), ["norm_by_hand", "add_norm"]),
     "tanh gelu": (gelu, ["activation_by_hand"]),
     "erf gelu": (lambda x, m: x * 0.5 * (1 + (x / math.sqrt(2)).erf()), ["activation_by_hand"]),
@@ -286,6 +335,7 @@ FUSES = {
     # Close, but other functions.
     "unbiased": (lambda x, m: (x - x.mean(-1, True)) / x.var(-1, keepdim=True).sqrt(), []),
     "eps outside": (lambda x, m: x / (mean_square(x).sqrt() + 1e-6), []),
+    "tiny eps outside": (on_zeros(lambda x: x / (mean_square(x).sqrt() + 1e-20)), []),
     "other rows": (lambda x, m: x * (x * x).mean(1, True).rsqrt(), []),
     "detached scale": (lambda x, m: x * mean_square(x).rsqrt().detach(), []),
     "rounded inside": (lambda x, m: x * mean_square(x).bfloat16().float().rsqrt(), []),
@@ -306,6 +356,34 @@ def test_a_spelling_is_found(body, names, whole_step):
 def test_a_spelling_is_found_on_cuda(cuda, case):
     body, names = FUSES[case]
     assert set(fused(trained(body, cuda).fusion_stats)) == set(names)
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        ("unbiased", "biased variance"),
+        ("eps outside", "under the root"),
+        ("other constant", "digits"),
+    ],
+)
+def test_a_function_that_comes_close_is_a_near_miss(case, reason):
+    assert near_misses(trained(FUSES[case][0])).count(reason) == 1
+
+
+def keys_from_queries(x, m):
+    q = m.q(x)
+    k = F.linear(x, m.k.weight, q[0, 0])
+    return merged(F.scaled_dot_product_attention(heads(q), heads(k), heads(m.v(x))))
+
+
+def weighted_by_itself(x, m):
+    total = x[0, 0] + x[0, 1]
+    return x + F.layer_norm(total, [E], total)
+
+
+@pytest.mark.parametrize("body", [keys_from_queries, weighted_by_itself])
+def test_a_fused_op_never_reads_its_own_result(body):
+    assert "its own result" in near_misses(trained(body))
 
 
 def attention(x, m, meddle):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +13,9 @@ from minifw.compiler.graph import Node
 from minifw.compiler.passes.base import Pass
 from minifw.compiler.passes.matching import Match
 from minifw.compiler.passes.operands import behind, scaling_of
-from minifw.compiler.places import Place
+from minifw.compiler.places import Place, steps_of
 from minifw.core import dtypes
-from minifw.ops.arithmetic import ADD
+from minifw.ops.arithmetic import ADD, SUB
 from minifw.ops.attention import attend
 from minifw.ops.comparison import MASKED_FILL, WHERE, where
 from minifw.ops.dropout import DROPOUT
@@ -31,16 +31,18 @@ class Mask(NamedTuple):
     position: int
     fill: float | None  # what replaces a hidden score, or None if the mask is added
     hides_where: bool = True
-    factor: float = 1.0  # of the scalings between it and the softmax
+    factor: float = 1.0  # its sign, times the scalings between it and the softmax
 
     def is_causal(self, match: Match, *, is_alone: bool) -> bool:
         """A finite value hides a score only while no other mask hides the rest of its row."""
         layout, (rows, columns) = self.node.inputs[self.position].layout, self.shape[-2:]
-        if layout.shape[-2:] != (rows, columns) or layout.numel != rows * columns:
+        is_one_matrix = not any(stride for _, stride in steps_of(layout)[:-2])
+        if layout.shape[-2:] != (rows, columns) or not is_one_matrix:
             return False
         values = match.constant(self.node, self.position)
         if values is None:
             return False
+        values = values[(0,) * (layout.ndim - 2)]
         added = values.astype(np.float64)
         if self.fill is not None:
             added = np.where(values == self.hides_where, self.fill, 0)
@@ -54,8 +56,9 @@ class Mask(NamedTuple):
         return shape
 
     @property
-    def is_finite_fill(self) -> bool:
-        return self.fill is not None and self.fill != -math.inf
+    def finite_fill(self) -> float | None:
+        """As the softmax sees it."""
+        return None if self.fill is None or self.fill == -math.inf else self.fill * self.factor
 
 
 class Scores(NamedTuple):
@@ -74,41 +77,42 @@ def _previous(match: Match, node: Node, index: int) -> Node | None:
     return found if is_same and read.ndim >= 2 else None
 
 
-def _readings(node: Node) -> list[tuple[int, float, Mask | None]]:
+def _readings(match: Match, node: Node) -> Iterator[tuple[int, float, Mask | None]]:
     """The ways to read a node as work on the scores: their input, a factor and a mask."""
-    numbers = [float(x) if isinstance(x, int | float) else None for x in node.inputs]
-    if (scaling := scaling_of(node)) and scaling.factor > 0:
-        return [(*scaling, None)]
-    if node.op is MASKED_FILL and numbers[2] is not None:
-        return [(0, 1.0, Mask(node, 1, numbers[2]))]
-    if node.op is WHERE:
-        fills = [(index, numbers[index]) for index in (1, 2) if numbers[index] is not None]
-        return [(3 - index, 1.0, Mask(node, 0, fill, index == 1)) for index, fill in fills]
-    if node.op is ADD and all(x.layout.dtype.is_floating_point for x in node.reads):
-        return [(i, 1.0, Mask(node, 1 - i, None)) for i in (0, 1) if len(node.reads) == 2]
-    return []
+    if scaling := scaling_of(match, node):
+        yield *scaling, None
+    elif node.op is MASKED_FILL and (fill := match._number(node, 2)) is not None:
+        yield 0, 1.0, Mask(node, 1, fill)
+    elif node.op is WHERE:
+        for index in (1, 2):
+            if (fill := match._number(node, index)) is not None:
+                yield 3 - index, 1.0, Mask(node, 0, fill, index == 1)
+    elif node.op is ADD and len(node.reads) == 2:
+        yield from ((index, 1.0, Mask(node, 1 - index, None)) for index in (0, 1))
+    elif node.op is SUB and len(node.reads) == 2:
+        yield 0, 1.0, Mask(node, 1, None, factor=-1.0)
 
 
 def _scores(match: Match, node: Node | None, factor: float = 1.0, depth: int = 8) -> Scores | None:
-    if node is None or depth == 0:
+    if node is None or depth == 0 or not node.outputs[0].layout.dtype.is_floating_point:
         return None
     if node.op is MATMUL:
         return None if node.inputs[2] else Scores([node], factor, [])
-    for index, own, mask in _readings(node):
+    for index, own, mask in _readings(match, node):
         place = node.inputs[index]
         if type(place) is Place and place.layout.shape == node.outputs[0].layout.shape:
             inner = _scores(match, _previous(match, node, index), factor * own, depth - 1)
             if inner is not None:
-                masks = [mask._replace(factor=factor)] if mask else []
+                masks = [mask._replace(factor=mask.factor * factor)] if mask else []
                 return Scores([*inner.nodes, node], inner.scale, inner.masks + masks)
     return None
 
 
-def _objection(masks: Sequence[Mask], mask_count: int) -> tuple[Mask, str] | None:
+def _objection(masks: Sequence[Mask], every: Sequence[Mask]) -> tuple[Mask, str] | None:
     """What keeps these masks, none of them causal, from becoming one."""
     for mask in masks:
-        if mask.is_finite_fill and mask_count > 1:
-            return mask, "it fills with a finite value beside another mask; fill with -inf"
+        if mask.finite_fill and any(x.finite_fill != mask.finite_fill for x in every):
+            return mask, "it fills with a finite value beside another kind of mask; fill with -inf"
         if mask.fill is not None and not mask.fill * mask.factor <= HIDES:
             return mask, "its fill is too high to hide a score; fill with -inf"
         if mask.shape != masks[0].shape:
@@ -122,6 +126,8 @@ def _combined(match: Match, masks: Sequence[Mask]) -> Any:
     for mask in masks:
         tensor = match.inputs(mask.node)[mask.position]
         if mask.fill is None:
+            if len(masks) > 1 or mask.factor != 1 or not tensor.dtype.is_floating_point:
+                tensor = tensor.to(dtypes.widened(mask.node.outputs[0].layout.dtype))
             tensor = tensor if mask.factor == 1 else tensor * mask.factor
             added = tensor if added is None else added + tensor
         else:
@@ -138,16 +144,19 @@ class Attention(Pass):
     def rewrite(self, node: Node, match: Match) -> bool:
         if node.op is not MATMUL or node.inputs[2]:
             return False
-        weights, found = [], _previous(match, node, 0)
+        weights, found = [], match._maker(node, 0)
         while found is not None and found.op in (COPY, DROPOUT) and found.reads:
             weights.append(found)
-            found = _previous(match, found, 0)
+            found = match._maker(found, 0)
         dropouts = [x for x in weights if x.op is DROPOUT]
         if found is None or found.op is not SOFTMAX or found.settings["log"] or len(dropouts) > 1:
             return False
+        if not all(_previous(match, x, 0) for x in (*weights, node)):
+            match.miss(found, "the product does not read its result as the same matrices")
+            return False
         scores = _scores(match, _previous(match, found, 0))
         if scores is None:
-            match.miss(found, "its input is not a product, scaled by numbers and masked")
+            match.miss(found, "its input is not a product, scaled by constants and masked")
             return False
         product, nodes = scores.nodes[0], [*scores.nodes, found, *weights, node]
         if any(x.inputs[0].layout.ndim != x.inputs[1].layout.ndim for x in (product, node)):
@@ -160,7 +169,7 @@ class Attention(Pass):
     def _fuse(match: Match, nodes: list[Node], scores: Scores, dropouts: list[Node]) -> bool:
         product, last, count = nodes[0], nodes[-1], len(scores.masks)
         masks = [x for x in scores.masks if not x.is_causal(match, is_alone=count == 1)]
-        if objection := _objection(masks, count):
+        if objection := _objection(masks, scores.masks):
             match.miss(objection[0].node, objection[1])
             return False
         operands = [behind(match, product, index, scaled=True) for index in (0, 1)]
@@ -172,7 +181,7 @@ class Attention(Pass):
             q, k, v = (x.tensor(match).to(element) for x in operands)
             q, k, v = (x.reshape(*leading, *x.shape[-2:]) for x in (q, k.mT, v))
             mask = _combined(match, masks)
-            if masks and masks[0].is_finite_fill:
+            if masks and masks[0].finite_fill:
                 # A row that is all filled attends to every key alike, as a query of zeros does.
                 blind = mask.any(-1, True).logical_not()
                 q, mask = q.masked_fill(blind, 0), mask | blind

@@ -12,7 +12,7 @@ from minifw._tensor import Tensor
 from minifw.compiler.graph import Graph, Node
 from minifw.compiler.passes.base import LatePass, Pass
 from minifw.compiler.passes.matching import Match
-from minifw.compiler.passes.operands import Operand, behind
+from minifw.compiler.passes.operands import behind
 from minifw.compiler.places import Place, steps_of
 from minifw.core.layout import Layout
 from minifw.core.op import Op
@@ -57,13 +57,6 @@ def _producer(match: Match, node: Node, index: int, fits: Callable[[Node], bool]
     return found
 
 
-def _unrounded_filters(match: Match, convolution: Node) -> Operand:
-    """From before autocast's cast. A detour through another type is the user's wish, and stays."""
-    filters, element = behind(match, convolution, 1), convolution.outputs[0].layout.dtype
-    is_direct = all(x.outputs[0].layout.dtype is element for x in filters.skipped)
-    return filters if is_direct else Operand(convolution, 1, [], [])
-
-
 class FoldBatchNorm(Pass):
     """A convolution, [bias], then batch norm with given statistics, which scales the filters.
 
@@ -80,7 +73,7 @@ class FoldBatchNorm(Pass):
         shape = node.inputs[X].layout.shape
         if convolution is None or convolution.outputs[0].layout.shape[:2] != shape[:2]:
             return False
-        filters = _unrounded_filters(match, convolution)
+        filters = behind(match, convolution, 1)  # from before autocast's cast
 
         def fused() -> Tensor:
             _, weight, shift, residual, mean, variance = match.inputs(node)

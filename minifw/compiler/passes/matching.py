@@ -71,9 +71,16 @@ class Match:
 
     def miss(self, node: Node, reason: str) -> None:
         """Have `explain()` say why `node` is left alone."""
-        self._misses.append(
-            (node, f"{self._name}: {node.name} at {node.line} is left alone: {reason}")
-        )
+        entry = node, f"{self._name}: {node.name} at {node.line} is left alone: {reason}"
+        if entry not in self._misses:
+            self._misses.append(entry)
+
+    def _number(self, node: Node, index: int) -> float | None:
+        """An input that is a number, or a constant tensor of no dimensions."""
+        value = node.inputs[index]
+        if type(value) is Place:
+            value = None if value.layout.ndim else self.constant(node, index)
+        return None if value is None else float(value)
 
     def _maker(self, node: Node, index: int) -> Node | None:
         """The node whose first output an input is all of, in any view. Nothing else is checked."""
@@ -181,17 +188,11 @@ class Match:
             if any(x and self._is_watched(x) for x in records):
                 yield WATCHED
         if node in results:
-            if not (partial or self._can_delay(node, nodes, last)):
+            # Those who use it before the match ends have to wait for the fused op.
+            if not (partial or graph.can_wait(graph.dependents([node], before=last), until=last)):
                 yield ANOTHER_USER
         elif users.difference(nodes) or slots & graph.results or (partial and len(reads) > 1):
             yield ANOTHER_USER
-
-    def _can_delay(self, shared: Node, nodes: Collection[Node], last: Node) -> bool:
-        """Whether those who use a result before the match ends can wait for the fused op."""
-        early = self._graph.dependents([shared], before=last)
-        made = {place.slot for node in early if node not in nodes for place in node.writes}
-        is_circular = any(place.slot in made for node in nodes for place in node.reads)
-        return not is_circular and self._graph.can_wait(early, until=last)
 
     # Replacing
 
@@ -215,6 +216,12 @@ class Match:
                 is_taken = any(tensor._storage is x._storage for x in tensors)
                 is_ready = self._is_stored_like(tensor, old, added) and not is_taken
                 tensors.append(tensor if is_ready else tensor._copied_as(old.outputs[0].layout))
+        unready = {place.slot for node in (*shared, *early) for place in node.writes}
+        if any(place.slot in unready for node in added for place in node.reads):
+            self.miss(shared[0], "the fused op would need its own result")
+            for node in added:
+                graph.remove(node)
+            return False
         for node in nodes:
             node.is_settled = node.is_replaced = True
         for old, tensor in zip(results, tensors, strict=True):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from minifw._tensor import Tensor
 from minifw.compiler.graph import Node, strong
 from minifw.compiler.passes.base import Pass
 from minifw.compiler.passes.matching import Match
 from minifw.compiler.passes.operands import behind
+from minifw.compiler.places import Place, rearranged, steps_of
 from minifw.core.layout import Layout
-from minifw.ops.attention import ATTENTION, UNPACK
+from minifw.ops.attention import ATTENTION, UNPACK, attend
 from minifw.ops.elementwise import COPY
 from minifw.ops.joining import cat
 from minifw.ops.matmul import MATMUL, product
@@ -25,6 +28,57 @@ def _projection(match: Match, attention: Node, index: int) -> Node | None:
     while found is not None and found.op is not MATMUL:
         found = match._viewed_producer(found, 0, fits, shared=True)
     return found
+
+
+def _repeats(node: Node) -> bool:
+    return node.op is COPY and any(x.layout.is_expanded for x in node.reads)
+
+
+class SharedHeads(NamedTuple):
+    """Keys or values from before each head was repeated."""
+
+    nodes: list[Node]  # the copy that repeats them first
+    place: Place
+
+
+def _shared_heads(match: Match, attention: Node, index: int) -> SharedHeads | None:
+    operand = behind(match, attention, index)
+    copy = match._viewed_producer(operand.reader, operand.position, _repeats)
+    if copy is None or operand.layout is None:
+        return None
+    (source,), (batch, heads, *matrix) = copy.reads, operand.layout.shape
+    groups = math.prod(size for size, stride in steps_of(source.layout) if not stride)
+    if heads % groups or source.layout.shape != copy.outputs[0].layout.shape:
+        return None
+    split = operand.layout.reshaped((batch, heads // groups, groups, *matrix))
+    before = split and rearranged(source.layout, copy.outputs[0].layout, split)
+    if before is None or before.strides[2]:
+        return None
+    place = source._replace(layout=before.permuted((0, 1, 3, 4)))
+    return SharedHeads([copy, *operand.skipped], place)
+
+
+class GroupedQueries(Pass):
+    """Attention reads shared heads where they are, and sums their gradients itself."""
+
+    name = "grouped_queries"
+
+    def rewrite(self, node: Node, match: Match) -> bool:
+        if node.op is not ATTENTION or node.settings["groups"] > 1:
+            return False
+        keys, values = (_shared_heads(match, node, index) for index in (1, 2))
+        if not (keys and values and keys.place.layout.shape[1] == values.place.layout.shape[1]):
+            return False
+        k, v = (match._whole([(x.nodes[0], 0)], x.place) for x in (keys, values))
+        if k is None or v is None:
+            return False
+        q, _, _, *others, spans = match.inputs(node)
+        settings = {**node.settings, "groups": q.shape[1] // k.shape[1], "spans": spans}
+        del settings["is_one_off"]
+        return match.replace(
+            [node, *keys.nodes, *values.nodes],
+            lambda: attend(q, k.to(q.dtype), v.to(q.dtype), *others, **settings),
+        )
 
 
 class MultiheadMatmul(Pass):

@@ -34,7 +34,8 @@ ANALYTIC = {
     *(unary.NEG, unary.SQUARE, unary.CUBE, unary.SQRT, unary.RSQRT, unary.RECIPROCAL),
     *(unary.EXP, unary.TANH, unary.SIGMOID, unary.ERF),
 }
-SCALES = np.array([1e-6, 1e-3, 0.1, 1, 3, 1e3])[:, None]
+SCALES = np.array([0, 1e-24, 1e-6, 1e-3, 0.1, 1, 3, 1e3])[:, None]  # the first reveal a tiny eps
+ORDINARY = np.s_[-3:]  # the rows on which a near miss still comes close
 
 
 class Read(NamedTuple):
@@ -77,17 +78,21 @@ class Region(NamedTuple):
                 values[node.outputs[0].slot] = result
         return result
 
-    def computes(self, expected: Array, x: Array, vectors: Mapping[Read, Array]) -> bool:
+    @property
+    def tolerance(self) -> float:
         """A constant may be cut to eight digits, unless the result can show it."""
-        is_double = self.nodes[0].outputs[0].layout.dtype is dtypes.float64
-        tolerance = 1e-13 if is_double else 3e-8
-        scale = np.abs(expected).max(-1, keepdims=True)
-        return bool((np.abs(self.evaluate(x, vectors) - expected) <= tolerance * scale).all())
+        return 1e-13 if self.nodes[0].outputs[0].layout.dtype is dtypes.float64 else 3e-8
 
     def input(self, match: Match) -> Tensor:
         """x, in a type as wide as the result's."""
         x: Tensor = match.inputs(self.x.node)[self.x.position]
         return x.to(dtypes.promote_types(x.dtype, self.nodes[0].outputs[0].layout.dtype))
+
+
+def _agree(found: Array, expected: Array, tolerance: float) -> bool:
+    allowed = tolerance * np.nan_to_num(np.abs(expected).max(-1, keepdims=True))
+    both_nan = np.isnan(found) & np.isnan(expected)
+    return bool((both_nan | (np.abs(found - expected) <= allowed)).all())
 
 
 def _is_vector(place: Place, reader: Node, shape: Shape) -> bool:
@@ -149,23 +154,29 @@ class Norm(NamedTuple):
     rms: bool
 
 
-def _as_norm(region: Region) -> Norm | None:
+def _as_norm(region: Region, match: Match) -> Norm | None:
     random, width = np.random.default_rng(0), region.nodes[0].outputs[0].layout.shape[-1]
     x = SCALES * (
         random.standard_normal((len(SCALES), width)) + (-1) ** np.arange(len(SCALES))[:, None]
     )
     vectors = {read: random.standard_normal(width) for read in region.vectors}
     added = (v for node in region.nodes if node.op is arithmetic.ADD for v in node.inputs)
-    epsilons = [0.0, *(float(v) for v in added if type(v) is not Place and v > 0)]
+    numbers = [float(v) for v in added if type(v) is not Place and v > 0]
+    epsilons = [0.0, *numbers, *(v / width for v in numbers)]  # added to a mean, or to a sum
+    found = region.evaluate(x, vectors)
     roles = set(itertools.permutations([*region.vectors, None, None][:2]))
     for rms, eps, (weight, shift) in itertools.product((False, True), epsilons, roles):
         centred = x if rms else x - x.mean(-1, keepdims=True)
-        normalised = centred / np.sqrt((centred**2).mean(-1, keepdims=True) + eps)
+        with np.errstate(invalid="ignore"):
+            normalised = centred / np.sqrt((centred**2).mean(-1, keepdims=True) + eps)
         expected = normalised * (vectors[weight] if weight else 1) + (
             vectors[shift] if shift else 0
         )
-        if region.computes(expected, x, vectors):
+        if _agree(found, expected, region.tolerance):
             return Norm(weight, shift, eps, rms)
+        if _agree(found[ORDINARY], expected[ORDINARY], 1 / width):
+            last_sum = next(node for node in region.nodes if node.op is SUM)
+            match.miss(last_sum, "only a biased variance with eps under the root is a known norm")
     return None
 
 
@@ -176,7 +187,7 @@ class NormByHand(Pass):
         regions = [x for x in _regions(match, node) if x.sums]
         if not regions or node.outputs[0].layout.shape[-1] < 3:  # too few to tell functions apart
             return False
-        found = ((region, _as_norm(region)) for region in reversed(regions))
+        found = ((region, _as_norm(region, match)) for region in reversed(regions))
         return any(norm and self._fuse(region, norm, match) for region, norm in found)
 
     @staticmethod
@@ -199,11 +210,13 @@ class ActivationByHand(Pass):
         x = SCALES * np.linspace(-2.9, 3.1, 16)
         for region, name in itertools.product(reversed(regions), ("gelu_tanh", "silu", "gelu")):
             op = ACTIVATIONS[name].forward
-            ops = {each.op for each in region.nodes}
-            if ops & ({unary.ERF} if name == "gelu" else {unary.TANH, unary.SIGMOID, unary.EXP}):
+            curves = {unary.ERF} if name == "gelu" else {unary.TANH, unary.SIGMOID, unary.EXP}
+            if curve := next((each for each in region.nodes if each.op in curves), None):
                 assert op.reference is not None
                 with np.errstate(over="ignore"):
-                    expected = op.reference(x)
-                if region.computes(expected, x, {}):
+                    found, expected = region.evaluate(x, {}), op.reference(x)
+                if _agree(found, expected, region.tolerance):
                     return match.replace(region.nodes, lambda: op(region.input(match)))  # noqa: B023
+                if _agree(found, expected, 1e-3):
+                    match.miss(curve, f"it is close to {name}, but a constant needs more digits")
         return False
