@@ -72,6 +72,7 @@ def _rnnt_rows(
         Value=value_type(logits),
         VECTOR=vector_width(signature.aligned, logits.dtype.itemsize, [classes]),
         ROW_THREADS=WARP,
+        RAGGED=False,
         **types,
     )
     sizes = batch, steps, places - 1, classes, signature.settings["blank"]
