@@ -89,6 +89,8 @@ def _source(file: str, **constants: Any) -> str:
 def _library(source: str, fuses: bool = False) -> ctypes.CDLL:
     command, macros = compiler()
     command = [*command, *OPTIONS, f"-ffp-contract={'fast' if fuses else 'off'}"]
+    if "__AVX512F__" in macros:  # left to themselves, compilers fill half of each register
+        command.append("-mprefer-vector-width=512")
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "kernel.so")
 
