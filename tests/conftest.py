@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import minifw
+from minifw.ops import matmul
 
 
 def pytest_addoption(parser):
@@ -58,6 +59,18 @@ def cuda(request):
     if request.config.getoption("--device") != "cuda":
         start_simulator()
     return "cuda"
+
+
+@pytest.fixture
+def pad_small_products(monkeypatch):
+    """Call it to have products of any size padded."""
+
+    def start():
+        monkeypatch.setattr(matmul, "SMALLEST_PADDED_PRODUCT", 0)
+        matmul._is_one_matmul.cache_clear()
+
+    yield start
+    matmul._is_one_matmul.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -15,8 +15,9 @@ def rounded(nbytes: int) -> int:
 class Arena:
     """Hands out offsets, best fit first, in the order that the step takes and frees them.
 
-    Reusing bytes makes a launch wait for their last reader. So up to `slack` freed bytes rest
-    before they are reused, which leaves the step's side branches time to run.
+    Reusing bytes makes a launch wait for their last reader. So freed bytes rest until they are
+    needed, the oldest are reused first, and the arena grows rather than reuse the last `slack`
+    bytes. That leaves the step's side branches time to run.
     """
 
     def __init__(self, slack: int = 0) -> None:
@@ -28,7 +29,12 @@ class Arena:
 
     def take(self, nbytes: int) -> int:
         wanted = rounded(nbytes)
-        fitting = [hole for hole in self._holes if hole[1] - hole[0] >= wanted]
+        while not (fitting := [hole for hole in self._holes if hole[1] - hole[0] >= wanted]):
+            if self._resting_bytes <= self._slack:
+                break
+            start, end = self._resting.popleft()
+            self._resting_bytes -= end - start
+            self._add_hole(start, end)
         if not fitting:
             grows_last_hole = self._holes and self._holes[-1][1] == self.size
             start = self._holes.pop()[0] if grows_last_hole else self.size
@@ -40,15 +46,8 @@ class Arena:
         return start
 
     def free(self, start: int, nbytes: int) -> None:
-        if nbytes > self._slack:
-            self._add_hole(start, start + rounded(nbytes))
-            return
         self._resting.append((start, start + rounded(nbytes)))
         self._resting_bytes += rounded(nbytes)
-        while self._resting_bytes > self._slack:
-            start, end = self._resting.popleft()
-            self._resting_bytes -= end - start
-            self._add_hole(start, end)
 
     def _add_hole(self, start: int, end: int) -> None:
         index = bisect.bisect(self._holes, (start, end))

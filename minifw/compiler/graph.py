@@ -93,6 +93,7 @@ class Graph:
         self.readers: defaultdict[Slot, set[Node]] = defaultdict(set)
         self.writers: defaultdict[Slot, set[Node]] = defaultdict(set)
         self.results: set[Slot] = set()  # made by the step, and wanted after it
+        self.near_misses: list[str] = []  # the late passes'
 
     def __iter__(self) -> Iterator[Node]:
         """In order, leaving out nodes that are removed on the way."""

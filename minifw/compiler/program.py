@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -76,11 +76,11 @@ class Program:
         for node, plan in self._steps:
             slots = dict.fromkeys(x.slot for x in node.reads + node.writes)
             private = [slot for slot in slots if graph.is_private(slot)]
-            if (spent := _overwritable_input(node)) in private and last_use[spent] is node:
-                heir = node.outputs[0].slot
-                if heir in private and heir not in self._offsets:
-                    self._offsets[heir] = self._offsets[spent]
-                    private.remove(spent)
+            new = [slot for slot in private if slot not in self._offsets]
+            spent = [slot for slot in private if last_use[slot] is node and slot not in new]
+            for heir, slot in _heirs(node, spent, new).items():
+                self._offsets[heir] = self._offsets[slot]
+                private.remove(slot)
             for slot in private:
                 if slot not in self._offsets:
                     self._offsets[slot] = arena.take(slot.nbytes)
@@ -157,14 +157,17 @@ class Program:
         ]
 
 
-def _overwritable_input(node: Node) -> Any:
-    """The slot of the input that the op may write its output over, or None."""
-    if node.op.may_overwrite is None:
-        return None
-    source, target = node.inputs[node.op.inputs.index(node.op.may_overwrite)], node.outputs[0]
-    matches = source.layout == target.layout and source.fills_slot and target.fills_slot
-    is_read_once = [place.slot for place in node.reads].count(source.slot) == 1
-    return source.slot if matches and is_read_once else None
+def _heirs(node: Node, spent: Collection[Slot], new: Collection[Slot]) -> dict[Slot, Slot]:
+    """Those `new` outputs that can take the memory of a `spent` input, each with that input."""
+    read = [place.slot for place in node.reads]
+    outputs = [x for x in node.writes if x.slot in new and x.fills_slot]
+    heirs: dict[Slot, Slot] = {}
+    for index in node.op.overwritable(len(node.inputs)):
+        x = node.inputs[index]
+        if type(x) is Place and x.slot in spent and x.fills_slot and read.count(x.slot) == 1:
+            heir = next((y for y in outputs if y.layout == x.layout and y.slot not in heirs), None)
+            heirs |= {heir.slot: x.slot} if heir else {}
+    return heirs
 
 
 def _copy(target: Tensor, source: Tensor) -> None:

@@ -182,6 +182,10 @@ class Op:
             return True
         return name in self.writes_any_strides and _has_aligned_rows(layout)
 
+    def overwritable(self, count: int) -> Sequence[int]:
+        """Which of `count` inputs the kernel can write an output of the same layout over."""
+        return [self.inputs.index(self.may_overwrite)] if self.may_overwrite else []
+
     def can_load(self, index: int, layout: Layout) -> bool:
         """Whether input `index` may have these strides, whatever it had when the op was called."""
         is_free = index < len(self.inputs) and self.inputs[index] in self.reads_any_strides

@@ -33,7 +33,7 @@ class CrossEntropy(Op):
     checks_indices = True
     outputs = ("out", "log_total")
     statistics = ("log_total",)  # each row's maximum, and the log of its sum below that
-    reads_any_float = ("logits",)
+    reads_any_float = reads_any_strides = ("logits",)
 
     def infer(self, logits: Layout, target: Layout, *, ignore: int, smoothing: float) -> Any:
         element = dtypes.widened(logits.dtype)
@@ -65,8 +65,8 @@ class CrossEntropy(Op):
 class CrossEntropyBackward(Op):
     """grad * (softmax(logits) - the smoothed one-hot target)."""
 
-    reads_any_float = ("logits",)
-    writes_any_float = ("out",)
+    reads_any_float = reads_any_strides = ("logits",)
+    writes_any_float = writes_any_strides = ("out",)
     may_overwrite = "logits"  # they are a step's largest tensor
 
     def infer(

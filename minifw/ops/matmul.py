@@ -79,6 +79,9 @@ class ProductMap(Op):
     where a kernel takes them.
     """
 
+    def overwritable(self, count: int) -> Sequence[int]:
+        return range(2, count)
+
 
 class Linear(Op):
     """The history of an eager `linear`: one record for its casts, its transpose and its product.
@@ -133,8 +136,10 @@ def _suits_blas(x: Layout, *, as_rows: bool) -> bool:
 
 def _gains_from_padding(a: Layout, b: Layout) -> bool:
     *batch, inner, columns = b.shape
-    is_odd = a.dtype in dtypes.HALVES and bool(inner % ROW_MULTIPLE or columns % ROW_MULTIPLE)
-    return is_odd and not batch and a.numel * columns >= SMALLEST_PADDED_PRODUCT
+    runs_along_inner = 1 in (a.strides[-1], b.strides[-2])  # in a weight's gradient, no row does
+    is_odd = bool(columns % ROW_MULTIPLE or (runs_along_inner and inner % ROW_MULTIPLE))
+    is_large = a.numel * columns >= SMALLEST_PADDED_PRODUCT
+    return a.dtype in dtypes.HALVES and is_odd and is_large and not batch
 
 
 def _padded_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
@@ -145,7 +150,7 @@ def _padded_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         pad(b.mT, (0, inner, 0, columns)).mT,
         None if bias is None else pad(bias, (0, columns)),
     )
-    return whole[..., : b.shape[1]].contiguous()
+    return whole.split([b.shape[1], columns], -1)[0].contiguous()  # backward zeroes only the rest
 
 
 def _complex_product(a: Tensor, b: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ class Rotary(Op):
 
     reads_any_float = reads_any_strides = ("x",)
     writes_any_float = writes_any_strides = ("out",)
+    may_overwrite = "x"
 
     def infer(
         self,

@@ -7,6 +7,7 @@ from minifw import nn
 from minifw.autograd import grad
 from minifw.compiler.passes import head
 from minifw.nn import functional as F
+from tests.compiler.patterns import near_misses
 from tests.compiler.twins import check, grads, randn
 
 
@@ -166,6 +167,54 @@ def test_a_product_that_others_need_adds_nothing(cuda, meddle):
     assert check(scenario).fusion_stats["sums_into_products"] == 0
 
 
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x, gain, shift: x + F.layer_norm(x, [8], gain, shift).sin(), 1),
+        (lambda x, gain, shift: x.sin() * F.rms_norm(x, [8], gain), 0),  # the other comes later
+    ],
+)
+def test_sums_into_norms(device, function, count):
+    assert differentiated(function, device, (4, 8)).fusion_stats["sums_into_norms"] == count
+
+
+def test_a_sum_takes_an_addend_as_it_was(cuda):
+    def scenario(compile):
+        def step(x):
+            grad(x.sum(), x)
+            half = x.detach().bfloat16()
+            before = (changed := half.sin()).float()
+            changed[0].zero_()
+            return before + (half @ half).float(), changed
+
+        yield compile(step)(randn(8, 8, device=cuda, requires_grad=True))
+
+    check(scenario, precision="bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("also", "count"),
+    [(lambda qkv: 0, 4), (lambda qkv: qkv[:, :, 0].detach().sum(), 3)],
+    ids=["alone", "read again"],
+)
+def test_rotary_works_in_place_on_a_packed_tensor(cuda, also, count):
+    def scenario(compile):
+        cos, sin = (randn(6, 4, device=cuda, seed=s) for s in (1, 2))
+
+        def step(x):
+            qkv = x.sin()
+            q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
+            q, k = (F.rotary_embedding(part, cos, sin) for part in (q, k))
+            y = F.scaled_dot_product_attention(q, k, v) + also(qkv)
+            return y.detach(), grad(y.square().sum(), x)
+
+        step = compile(step)
+        for i in range(2):
+            yield step(randn(2, 6, 3, 2, 8, device=cuda, seed=i, requires_grad=True))
+
+    assert check(scenario).fusion_stats["slices_in_place"] == count
+
+
 def loss_of(logits, targets, **options):
     return F.cross_entropy(logits.flatten(0, 1), targets, **options)
 
@@ -193,9 +242,27 @@ HEADS = {  # with whether it is chunked, and whether the loss makes its gradient
 def test_the_head(device, monkeypatch, case, dtype):
     monkeypatch.setattr(head, "CHUNK_BYTES", 16 * 24 * (2 if dtype == "bfloat16" else 4))
     forward, is_chunked, is_fused = HEADS[case]
-    stats = linear_step(device, dtype, forward, accumulates=case == "smoothed").fusion_stats
+    compiled = linear_step(device, dtype, forward, accumulates=case == "smoothed")
+    stats = compiled.fusion_stats
+    assert ("chunked_head" in near_misses(compiled)) != is_chunked
     assert stats["chunked_head"] == is_chunked
     assert stats["loss_with_gradient"] == (is_fused and device == "cuda")
+
+
+@pytest.mark.parametrize("chunk_bytes", [2**30, 16 * 24 * 2])
+@pytest.mark.parametrize("case", ["plain", "smoothed", "squared"])
+def test_an_odd_vocabulary_is_padded_and_never_copied(
+    cuda, monkeypatch, pad_small_products, case, chunk_bytes
+):
+    pad_small_products()
+    monkeypatch.setattr(head, "CHUNK_BYTES", chunk_bytes)
+    compiled = linear_step(cuda, "bfloat16", HEADS[case][0], classes=21)
+    assert compiled.fusion_stats["chunked_head"] == (chunk_bytes < 2**30 and case != "squared")
+    copies = [x for x, _ in compiled._cache.recordings[0].program._steps if x.name == "copy"]
+    shapes = [x.outputs[0].layout.shape for x in copies]
+    assert not [
+        shape for shape in shapes if len(shape) > 1 and min(shape[-2:]) > 1 and shape[-1] > 20
+    ]
 
 
 def test_chunked_logits_never_exist_whole(device, monkeypatch):

@@ -277,14 +277,14 @@ def test_both_sides_of_the_choice_of_cudnn(cuda, length, size):
         (384, 1001, 1, False),
     ],
 )
-def test_the_backward_that_follows_cudnn(cuda, dtype, queries, keys, key_heads, causal):
+def test_the_kernels_for_hopper(cuda, dtype, queries, keys, key_heads, causal):
     def function(q, k, v):
         by_position = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k))
         return F.scaled_dot_product_attention(*by_position, v, is_causal=causal, enable_gqa=True)
 
     inputs = operands((3, 4, queries, 64), keys, dtype, key_heads=key_heads)
     on_hopper = minifw.cuda.get_device_capability() == (9, 0)
-    own = {"hopper_attention_queries": 1, "hopper_attention_keys": 1}
+    own = {f"hopper_attention_{part}": 1 for part in ("forward", "queries", "keys")}
     assert max(compare(cuda, function, inputs, own if on_hopper else {})) < 2
     if on_hopper:
         first, second = (values_and_gradients(function, [x.to(cuda) for x in inputs]) for _ in "ab")

@@ -19,7 +19,7 @@ from tests.kernels.uses import USES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC has wheels for Linux only")
 DEVICE = minifw.device("cuda", 99)
-HOPPER_ONLY = {"product_map", "hopper_attention_queries", "hopper_attention_keys"}
+HOPPER_ONLY = {"product_map", *(f"hopper_attention_{x}" for x in ("forward", "queries", "keys"))}
 
 
 class CollectingRuntime(Runtime):
@@ -39,6 +39,9 @@ class CollectingRuntime(Runtime):
 
     def ignore(self, *arguments):
         pass
+
+    def tensor_map(self, *arguments):
+        return [0] * 16
 
     def capture(self, tasks):
         return self.ignore
@@ -80,9 +83,8 @@ def use_every_kernel(backend, dtype):
         rows, matrix = (minifw.empty(n, 256, dtype=dtype, device=DEVICE) for n in (2**16, 256))
         minifw.compile(lambda a, b, weight=weight: F.gelu(a @ weight(b)))(rows, matrix)
     Kernel(backend, "cudnn_seed", 1)  # only cuDNN asks for this one
-    if backend.runtime.capability == (9, 0):  # and these only follow its forward
-        for file in sorted(HOPPER_ONLY - {"product_map"}):
-            Kernel(backend, file, 128, Half=dtype, CAUSAL=True, GROUPS=2)
+    long = minifw.empty(1, 1, 300, 64, dtype=dtype, device=DEVICE, requires_grad=True)
+    F.scaled_dot_product_attention(long, long, long, is_causal=True).backward(long.detach())
     for use in USES:
         use(backend, dtype)
 

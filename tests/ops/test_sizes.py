@@ -78,7 +78,7 @@ def test_attention_over_partial_tiles(name, keys, device):
 
 
 @pytest.mark.parametrize(("inner", "columns"), [(16, 5), (5, 16), (3, 9)])
-def test_a_padded_product_is_the_plain_one(inner, columns, device, monkeypatch):
+def test_a_padded_product_is_the_plain_one(inner, columns, device, pad_small_products):
     shapes = (2, 3, inner), (columns, inner), (columns,), (2, 3, columns)
     *inputs, upstream = (minifw.randint(-3, 4, shape).bfloat16().to(device) for shape in shapes)
     leaves = [x.requires_grad_() for x in inputs]
@@ -89,7 +89,7 @@ def test_a_padded_product_is_the_plain_one(inner, columns, device, monkeypatch):
         return [out.detach(), *minifw.autograd.grad(out, leaves, upstream)]
 
     plain = step()
-    monkeypatch.setattr("minifw.ops.matmul.SMALLEST_PADDED_PRODUCT", 0)
+    pad_small_products()
     for padded in (step(), minifw.compile(step)()):
         assert all(map(minifw.equal, padded, plain))
 

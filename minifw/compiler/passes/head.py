@@ -67,7 +67,8 @@ class LossWithGradient(LatePass):
 
 
 class Unsplittable(Exception):
-    pass
+    def __init__(self, reason: str = "its logits are not used row by row, all of them") -> None:
+        super().__init__(reason)
 
 
 class Head:
@@ -92,7 +93,9 @@ class Head:
         self._start = self._count = 0
 
     def in_chunks(self, size: int) -> Iterator[Node]:
-        if not all(self.graph.is_private(x) and x.nbytes % self.rows == 0 for x in self.wide):
+        if not all(map(self.graph.is_private, self.wide)):
+            raise Unsplittable("its logits outlive the step, or come from outside it")
+        if any(slot.nbytes % self.rows for slot in self.wide):
             raise Unsplittable
         for node in self.nodes:  # only the losses' statistics may pass by in a narrow tensor
             made = {x.slot for other in self.nodes if other is not node for x in other.writes}
@@ -204,25 +207,28 @@ class ChunkedHead(LatePass):
     name = "chunked_head"
 
     def run(self, graph: Graph) -> int:
-        losses = [node for node in graph if node.op in (CROSS_ENTROPY, CROSS_ENTROPY_WITH_GRADIENT)]
-        return sum(self._split(graph, x.inputs[x.op.inputs.index("logits")]) for x in losses)
+        count = 0
+        for loss in [x for x in graph if x.op in (CROSS_ENTROPY, CROSS_ENTROPY_WITH_GRADIENT)]:
+            logits = loss.inputs[loss.op.inputs.index("logits")]
+            if logits.slot.nbytes > CHUNK_BYTES and loss in graph.readers[logits.slot]:
+                try:
+                    self._split(graph, logits)
+                    count += 1
+                except Unsplittable as reason:
+                    miss = f"{self.name}: cross_entropy at {loss.line} is left alone: {reason}"
+                    graph.near_misses.append(miss)
+        return count
 
     @staticmethod
-    def _split(graph: Graph, logits: Place) -> bool:
-        if logits.slot.nbytes <= CHUNK_BYTES or not graph.writers[logits.slot]:
-            return False
+    def _split(graph: Graph, logits: Place) -> None:
         head = Head(graph, logits)
         fitting = CHUNK_BYTES * head.rows // logits.slot.nbytes
-        try:
-            chunked = list(head.in_chunks(1 << max(fitting.bit_length() - 1, 0)))
-        except Unsplittable:
-            return False
+        chunked = list(head.in_chunks(1 << max(fitting.bit_length() - 1, 0)))
         delayed = _gather(graph, head.nodes)
         if delayed is None:
-            return False
+            raise Unsplittable("its gradient has to wait for all rows' losses, or for other work")
         graph.delay([*chunked, *delayed], after=head.nodes[-1])
         for node in head.nodes:
             graph.remove(node)
         for node in chunked:
             graph.add(node)
-        return True

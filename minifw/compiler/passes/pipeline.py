@@ -21,15 +21,16 @@ from minifw.compiler.passes.embeddings import EmbeddingSumLayerNorm
 from minifw.compiler.passes.fusion_groups import FusionGroups
 from minifw.compiler.passes.gates import Swiglu
 from minifw.compiler.passes.head import ChunkedHead, LossWithGradient
+from minifw.compiler.passes.in_place import SlicesInPlace
 from minifw.compiler.passes.matching import Match
 from minifw.compiler.passes.products import ProductEpilogues
-from minifw.compiler.passes.projections import MultiheadMatmul, PackedSelfAttention
-from minifw.compiler.passes.recomputation import Recomputation
+from minifw.compiler.passes.projections import GroupedQueries, MultiheadMatmul, PackedSelfAttention
+from minifw.compiler.passes.recomputation import ActivationsAgain, Recomputation
 from minifw.compiler.passes.residuals import AddNorm, BiasActDropout, BiasDropoutAdd
 from minifw.compiler.passes.rotary import Rotary
 from minifw.compiler.passes.row_groups import RowGroups
 from minifw.compiler.passes.spellings import ActivationByHand, NormByHand
-from minifw.compiler.passes.sums import SumsIntoProducts
+from minifw.compiler.passes.sums import SumsIntoNorms, SumsIntoProducts
 from minifw.core.formula import Along
 from minifw.core.tape import Record
 
@@ -43,6 +44,7 @@ PATTERN_PASSES: tuple[Pass, ...] = (
     Swiglu(),
     Rotary(),
     Attention(),
+    GroupedQueries(),
     MultiheadMatmul(),
     PackedSelfAttention(),
     FoldBatchNorm(),
@@ -58,10 +60,12 @@ LATE_PASSES: tuple[LatePass, ...] = (
     DeadCode(),
     CommonSubexpressions(),
     SumsIntoProducts(),
+    SumsIntoNorms(),
     CastsIntoReaders(),
     DeadCode(),
     CopiesIntoProducers(),
     CopiesIntoReaders(),
+    SlicesInPlace(),
     GradientSums(),
     LossWithGradient(),
     ChunkedHead(),
@@ -71,6 +75,7 @@ LATE_PASSES: tuple[LatePass, ...] = (
     RowGroups(Along.ROW),
     FusionGroups(),
     ProductEpilogues(),
+    ActivationsAgain(),
     RowGroups(Along.COLUMNS, Along.ALL),  # of what no product has taken
 )
 _registered: list[Pass] = []
@@ -150,6 +155,7 @@ class Pipeline:
             for late in (x for x in LATE_PASSES if self._is_on(x, tracer)):
                 self.report.counts[late.name] += late.run(tracer.graph)
             if not _expand_definitions(tracer, ask_kernels=True):
+                self.report.near_misses += tracer.graph.near_misses
                 return
 
 

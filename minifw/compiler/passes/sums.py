@@ -1,4 +1,4 @@
-"""A product that is only added to another gradient adds it itself."""
+"""A kernel whose result is only added to another gradient adds that itself."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from minifw.core import dtypes
 from minifw.ops.arithmetic import ADD
 from minifw.ops.elementwise import COPY
 from minifw.ops.matmul import MATMUL
+from minifw.ops.norms import NORM_BACKWARD
 
 
 def _before_widening(graph: Graph, place: Place, reader: Node) -> tuple[Place, Node]:
@@ -22,6 +23,8 @@ def _before_widening(graph: Graph, place: Place, reader: Node) -> tuple[Place, N
     ):
         return place, reader
     (source,), (target,) = cast.reads, cast.writes
+    if graph.is_written(source.slot, after=cast, until=reader):
+        return place, reader
     widens = source.layout.dtype in dtypes.HALVES and target.layout.dtype is dtypes.float32
     same = (
         widens and source.layout.shape == target.layout.shape and counterpart(place, target, source)
@@ -90,3 +93,33 @@ def _can_write_sooner(graph: Graph, total: Place, product: Node, add: Node) -> b
     return not is_partly_in_place and not any(
         product.position <= x.position < add.position for x in users
     )
+
+
+class SumsIntoNorms(LatePass):
+    """The gradient that goes around a norm, where no add before it has made the two one op."""
+
+    name = "sums_into_norms"
+
+    def run(self, graph: Graph) -> int:
+        adds = [x for x in graph if x.op is ADD and len(x.reads) == 2]
+        return sum(self._fuse(graph, add, 1) or self._fuse(graph, add, 0) for add in adds)
+
+    @staticmethod
+    def _fuse(graph: Graph, add: Node, index: int) -> bool:
+        made, other, total = add.inputs[index], add.inputs[1 - index], add.outputs[0]
+        norm = graph.producer(made.slot)
+        if norm is None or norm.op is not NORM_BACKWARD or norm.outputs[0] != made:
+            return False
+        if norm.inputs[1] or any(norm.outputs[3:]) or norm.settings.get("alpha", 1) != 1:
+            return False  # its other results would see the addend
+        if not (made.layout == other.layout == total.layout and _is_only_for(graph, made, add)):
+            return False
+        is_ready = (
+            not graph.is_written(other.slot, norm, add) and norm not in graph.writers[other.slot]
+        )
+        if not (is_ready and graph.is_free(total, norm, add)):
+            return False
+        graph.remove(add)
+        inputs = [norm.inputs[0], other, *norm.inputs[2:]]
+        graph.change(norm, inputs=inputs, outputs=[total, *norm.outputs[1:]])
+        return True

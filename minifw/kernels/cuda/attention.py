@@ -1,12 +1,13 @@
-"""Launches attention's tiled kernels, unless cuDNN is the faster.
+"""Launches attention's tiled kernels, unless those for Hopper or cuDNN's are the faster.
 
-Every choice goes by shape, never by timing. Forward and backward must choose alike between cuDNN
-and minifw's kernels, since they share the rows' statistics and the dropout mask.
+Every choice goes by shape, never by timing. Forward and backward must choose alike, since they
+share the rows' statistics and the dropout mask.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from minifw.core.backend import Plan, Signature
@@ -31,21 +32,24 @@ def _fits_one_block(tiling: Tiling) -> bool:
     return tiling.widest <= NARROW and tiling.groups == 1 and not tiling.packed
 
 
-def _goes_to_cudnn(backend: CudaBackend, signature: Signature) -> bool:
-    """Addresses have no say, since backward may meet others than forward did."""
+def _specialist(backend: CudaBackend, signature: Signature) -> ModuleType | None:
+    """What plans in the tiled kernels' place. Addresses have no say: backward may meet others."""
     tiling = Tiling(backend, signature._replace(aligned=True), FORWARD)
-    if tiling.mask is not None or tiling.packed or not tiling.tensor_cores:
-        return False
-    if tiling.is_empty or (_is_short(tiling) and _fits_one_block(tiling)):
-        return False
+    if tiling.mask is not None or tiling.packed or tiling.is_empty or not tiling.tensor_cores:
+        return None
+    if hopper_attention.accepts(tiling):
+        return hopper_attention
+    if _is_short(tiling) and _fits_one_block(tiling):
+        return None
     if signature.settings.get("is_one_off") and tiling.fits:
-        return False  # cuDNN would build a graph for each new length
-    return cudnn_attention.accepts(backend, signature)
+        return None  # cuDNN would build a graph for each new length
+    return cudnn_attention if cudnn_attention.accepts(backend, signature) else None
 
 
 def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
-    if _goes_to_cudnn(backend, signature):
-        return cudnn_attention.plan_forward(backend, signature)
+    if specialist := _specialist(backend, signature):
+        plan: Plan | None = specialist.plan_forward(backend, signature)
+        return plan
     tiling = Tiling(backend, signature, FORWARD)
     if not tiling.fits:
         return None
@@ -150,9 +154,9 @@ class _Backward:
 
 
 def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
-    if _goes_to_cudnn(backend, signature):
-        own = hopper_attention.plan_backward(backend, signature)
-        return own or cudnn_attention.plan_backward(backend, signature)
+    if specialist := _specialist(backend, signature):
+        plan: Plan | None = specialist.plan_backward(backend, signature)
+        return plan
     tiling = Tiling(backend, signature, BACKWARD)
     return _Backward(backend, signature, tiling).plan() if tiling.fits else None
 

@@ -7,9 +7,21 @@
 
 #include "elements.cuh"
 
+// From Hopper on, a kernel in a graph is launched as those before it end, and waits here for them.
+INLINE void take_turn() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 #define KERNEL(...)                                         \
+  INLINE void kernel_body(const Args& args);                \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) \
-      KERNEL_NAME(const __grid_constant__ Args args)
+      KERNEL_NAME(const __grid_constant__ Args args) {      \
+    take_turn();                                            \
+    kernel_body(args);                                      \
+  }                                                         \
+  INLINE void kernel_body(const Args& args)
 
 union Word {  // an operand of a formula
   void* pointer;

@@ -1,6 +1,6 @@
 // cross_entropy_backward: grad * (softmax(logits) - the smoothed one-hot target).
 //
-// Reads   grad, target (rows,); logits (rows, width), contiguous; statistics (rows, 2)
+// Reads   grad, target (rows,); logits (rows, width), `step` apart; statistics (rows, 2)
 // Writes  out (rows, width), which may be the logits themselves; zero in ignored rows
 //
 // WITH_LOSS, it is the forward kernel too: it works out the statistics and writes the losses. It
@@ -14,14 +14,14 @@ struct Args {
   const Value* statistics;
   Out* out;
   Value* losses;
-  int64 rows, width;
+  int64 rows, width, step, out_step;
   Loss loss;
 };
 
 KERNEL(THREADS, RESIDENT) {
   const bool active = own_row() < args.rows;
   const int64 row = active ? own_row() : 0, width = own_width(args.rows, args.width);
-  const Logits* logits = args.logits + row * args.width;
+  const Logits* logits = args.logits + row * args.step;
   const int64 target = args.target[row];
   Value peak, log_total;
   if constexpr (WITH_LOSS) {
@@ -41,6 +41,10 @@ KERNEL(THREADS, RESIDENT) {
       const Value error = fast_exp(x[i] - peak - log_total) - (i == own ? on_target : spread);
       x[i] = target == args.loss.ignore ? 0 : grad * error;
     }
-    store(args.out + row * args.width + column, x);
+    Out* out = args.out + row * args.out_step + column;
+    if (is_inside(column + VECTOR - 1, width)) store(out, x);
+    else
+      EACH(i, VECTOR)
+        if (column + i < width) out[i] = convert<Out>(x[i]);
   }
 }

@@ -1,10 +1,11 @@
-// What the two kernels of attention's backward on Hopper share. The formulas are derived in
-// ops/attention.py.
+// What attention's three kernels for Hopper share. The formulas are derived in ops/attention.py.
 //
-// A block is one warpgroup. It owns a tile of queries or keys, and the others stream past it. Each
-// kernel works the weights out for itself: that takes seven products instead of five, but needs no
-// atomics, no pass before or after, and no barrier between warpgroups. Three blocks share a
-// multiprocessor, so that one's products run during the others' exponentials.
+// A block is one warpgroup. It owns a tile of queries or keys, and the others stream past it.
+// Several blocks share a multiprocessor, so that one's products run during the others'
+// exponentials.
+//
+// Both backward kernels work the weights out: that takes seven products instead of five, but needs
+// no atomics, no pass before or after, and no barrier between warpgroups.
 #pragma once
 #include "scalar.cuh"
 #include "wgmma.cuh"
@@ -30,7 +31,7 @@ struct Target {  // (batch, heads, length, TILE), last stride 1
   int64 batch_stride, head_stride, row_stride;
 };
 
-struct Args {
+struct BackwardArgs {
   TensorMap q, k, v, out, grad;
   const float* log_totals;  // (batch, heads, queries)
   Rows* rows;               // (batch, heads, tiles of queries)
@@ -58,8 +59,8 @@ INLINE void hold(Held& held, Tile& tile) {
   EACH(part, 4) load_tiles<false>(held[part], square_of(tile, part));
 }
 
-INLINE void hold(Held& held, const Sums& sums, float scale = 1) {
-  EACH(i, 16) held[i / 4][i % 4] = pack_pair<Half>(sums[2 * i] * scale, sums[2 * i + 1] * scale);
+INLINE void hold(Held& held, const Sums& sums) {
+  EACH(i, 16) held[i / 4][i % 4] = pack_pair<Half>(sums[2 * i], sums[2 * i + 1]);
 }
 
 // Start sums = left @ tile.T, as a batch of its own. `left` cannot stay in registers across a loop:
@@ -79,10 +80,11 @@ INLINE void start_adding(Sums& sums, const Held& weights, const Tile& tile) {
 }
 
 // By way of a tile that is no longer needed, so that each store covers whole rows.
-INLINE void store_rows(const Target& target, int batch, int head, int first, int length,
-                       const Sums& sums, float scale, Tile& spare) {
+INLINE void store_rows(const Target& target, int batch, int head, int first, int length, Sums& sums,
+                       float upper_scale, float lower_scale, Tile& spare) {
+  EACH(i, 32) sums[i] *= i / 2 % 2 ? lower_scale : upper_scale;
   Held rounded;
-  hold(rounded, sums, scale);
+  hold(rounded, sums);
   EACH(part, 4) store_tiles(square_of(spare, part), rounded[part]);
   __syncwarp();
   Half* start = target.start + batch * target.batch_stride + head * target.head_stride;
@@ -91,6 +93,11 @@ INLINE void store_rows(const Target& target, int batch, int head, int first, int
     auto* chunks = reinterpret_cast<Pack<uint32, 4>*>(start + (first + row) * target.row_stride);
     if (first + row < length) chunks[lane() % 8] = spare.at(row, lane() % 8);
   }
+}
+
+// In the last tile of keys that a tile of queries sees, from key `first`.
+INLINE bool is_hidden(int i, int first, int keys) {
+  return CAUSAL ? column_of(i) > row_of(i) : first + column_of(i) >= keys;
 }
 
 template <int COUNT> INLINE void prepare(Barrier (&barriers)[COUNT]) {

@@ -1,4 +1,4 @@
-"""Launches attention's backward on Hopper, after cuDNN's forward. It needs no atomics."""
+"""Launches attention's kernels for Hopper, which take heads of 64 with no mask and no dropout."""
 
 from __future__ import annotations
 
@@ -6,37 +6,85 @@ from collections.abc import Sequence
 from typing import Any
 
 from minifw.core.backend import Plan, Signature
-from minifw.kernels.cuda.attention_tiling import BACKWARD, STATISTICS
+from minifw.kernels.cuda.attention_tiling import BACKWARD, STATISTICS, Tiling
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.shaping import ceil_div
 
 # As in the kernels.
-THREADS, TILE = 128, 64
-ROWS_BYTES, SHARED_BYTES = 512, 67 << 10
-READ = [BACKWARD[name] for name in ("Q", "K", "V", "OUT", "GRAD")]
-WRITTEN = [BACKWARD[name] for name in ("GRAD_Q", "GRAD_K", "GRAD_V")]
+THREADS, TILE, STAGES = 128, 64, 3
+TILE_BYTES, ROWS_BYTES, SPARE_BYTES = 8192, 512, 3072
+
+
+def accepts(tiling: Tiling) -> bool:
+    settings = tiling.settings
+    is_plain = not settings["p"] and settings["scale"] > 0
+    is_square = tiling.queries == tiling.keys or not settings["causal"]
+    on_hopper = tiling.backend.runtime.capability == (9, 0)
+    return (
+        on_hopper
+        and tiling.key_size == tiling.value_size == TILE
+        and is_plain
+        and is_square
+        and tiling.fits
+    )
+
+
+class _Launcher:
+    def __init__(self, backend: CudaBackend, signature: Signature) -> None:
+        self.backend, self.settings = backend, signature.settings
+        self.layouts = signature.inputs + signature.outputs
+        (batch, heads, queries, _), (_, key_heads, keys, _) = (x.shape for x in self.layouts[:2])
+        self.query_tiles = batch * heads * ceil_div(queries, TILE)
+        self.key_tiles = batch * key_heads * ceil_div(keys, TILE)
+        self.sizes = heads, queries, keys, self.settings["scale"]
+
+    def kernel(self, part: str, own_tiles: int) -> Kernel:
+        return Kernel(
+            self.backend,
+            f"hopper_attention_{part}",
+            THREADS,
+            (2 * STAGES + own_tiles) * TILE_BYTES + SPARE_BYTES,
+            Half=self.layouts[0],
+            CAUSAL=self.settings["causal"],
+            GROUPS=self.settings["groups"],
+        )
+
+    def maps(self, arguments: Sequence[Any], *names: str) -> list[int]:
+        encode, places = self.backend.runtime.tensor_map, map(BACKWARD.__getitem__, names)
+        return [x for i in places for x in encode(self.layouts[i], TILE, arguments[i])]
+
+    def targets(self, arguments: Sequence[Any], *names: str) -> list[int]:
+        places = map(BACKWARD.__getitem__, names)
+        return [x for i in places for x in (arguments[i], *self.layouts[i].strides[:3])]
+
+
+def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
+    if not signature.aligned:
+        return None
+    own = _Launcher(backend, signature)
+    kernel = own.kernel("forward", own_tiles=1)
+
+    def launch(given: Sequence[Any]) -> None:
+        operands = *own.maps(given, "Q", "K", "V"), given[STATISTICS], *own.targets(given, "OUT")
+        kernel(own.query_tiles, *operands, *own.sizes)
+
+    return Plan(launch)
 
 
 def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
-    """For what cuDNN's forward has taken: causal attention is then square, and has no mask."""
-    runtime, settings = backend.runtime, signature.settings
-    layouts = signature.inputs + signature.outputs
-    (batch, heads, queries, size), (_, key_heads, keys, _) = layouts[0].shape, layouts[1].shape
-    if runtime.capability != (9, 0) or size != TILE or settings["p"] or not signature.aligned:
+    if not signature.aligned:
         return None
-    constants = {"Half": layouts[0], "CAUSAL": settings["causal"], "GROUPS": settings["groups"]}
-    first = Kernel(backend, "hopper_attention_queries", THREADS, SHARED_BYTES, **constants)
-    second = Kernel(backend, "hopper_attention_keys", THREADS, SHARED_BYTES, **constants)
-    query_tiles = batch * heads * ceil_div(queries, TILE)
+    own = _Launcher(backend, signature)
+    first, second = (own.kernel(part, own_tiles=2) for part in ("queries", "keys"))
 
-    def launch(arguments: Sequence[Any]) -> None:
+    def launch(given: Sequence[Any]) -> None:
         fields = (
-            *(x for i in READ for x in runtime.tensor_map(layouts[i], TILE, arguments[i])),
-            *(arguments[STATISTICS], arguments[-1]),
-            *(x for i in WRITTEN for x in (arguments[i], *layouts[i].strides[:3])),
-            *(heads, queries, keys, settings["scale"]),
+            *own.maps(given, "Q", "K", "V", "OUT", "GRAD"),
+            *(given[STATISTICS], given[-1]),
+            *own.targets(given, "GRAD_Q", "GRAD_K", "GRAD_V"),
+            *own.sizes,
         )
-        first(query_tiles, *fields)
-        second(batch * key_heads * ceil_div(keys, TILE), *fields)
+        first(own.query_tiles, *fields)
+        second(own.key_tiles, *fields)
 
-    return Plan(launch, query_tiles * ROWS_BYTES, kernels=2)
+    return Plan(launch, own.query_tiles * ROWS_BYTES, kernels=2)

@@ -6,6 +6,8 @@
 // Its scores are transposed, with a row per key, so they feed the next products from registers.
 #include "hopper_attention.cuh"
 
+using Args = BackwardArgs;
+
 struct Shared {
   Tile q[STAGES], grad[STAGES], k, v;
   Rows rows[STAGES];
@@ -76,6 +78,6 @@ KERNEL(THREADS, 3) {
     finish_batches<0>(grad_v, grad_k);
   }
   __syncthreads();
-  store_rows(args.grad_k, batch, head, key, args.keys, grad_k, args.scale, shared.k);
-  store_rows(args.grad_v, batch, head, key, args.keys, grad_v, 1, shared.v);
+  store_rows(args.grad_k, batch, head, key, args.keys, grad_k, args.scale, args.scale, shared.k);
+  store_rows(args.grad_v, batch, head, key, args.keys, grad_v, 1, 1, shared.v);
 }

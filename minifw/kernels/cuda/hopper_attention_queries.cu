@@ -4,6 +4,8 @@
 // Writes  grad_q; rows
 #include "hopper_attention.cuh"
 
+using Args = BackwardArgs;
+
 struct Shared {
   Tile k[STAGES], v[STAGES], q, grad;  // out passes through the last stage's k
   Barrier arrived[STAGES + 1];         // the last is for the block's own tiles
@@ -57,7 +59,6 @@ KERNEL(THREADS, 3) {
   hold(out, shared.k[STAGES - 1]);
   multiply_rows(flow, grad, out);
   EACH(half, 2) {
-    shift[half] *= LOG2_E;
     Rows& rows = args.rows[own_block()];
     if (lane() % 4 == 0) rows.shift[row_of(2 * half)] = shift[half];
     if (lane() % 4 == 1) rows.flow[row_of(2 * half)] = flow[half];
@@ -79,11 +80,8 @@ KERNEL(THREADS, 3) {
     finish_batches<1>(weights);
     EACH(i, 32) weights[i] = fast_exp2(weights[i] * gain - shift[i / 2 % 2]);
     if (step == steps - 1)
-      EACH(i, 32) {
-        const bool is_hidden =
-            CAUSAL ? column_of(i) > row_of(i) : step * TILE + column_of(i) >= keys;
-        if (is_hidden) weights[i] = 0;
-      }
+      EACH(i, 32)
+        if (is_hidden(i, step * TILE, keys)) weights[i] = 0;
     finish_batches<0>(grads);
     EACH(i, 32) grads[i] = weights[i] * (grads[i] - flow[i / 2 % 2]);
     Held grad_scores;
@@ -95,5 +93,5 @@ KERNEL(THREADS, 3) {
     finish_batches<0>(grad_q);
   }
   __syncthreads();
-  store_rows(args.grad_q, batch, head, query, queries, grad_q, args.scale, shared.q);
+  store_rows(args.grad_q, batch, head, query, queries, grad_q, args.scale, args.scale, shared.q);
 }

@@ -5,6 +5,7 @@
 //         contiguous (rows, columns) or one row of it; all in one half type
 // Writes  one or more contiguous (rows, columns) tensors in that type; for operand SUMMED, only
 //         column sums in float32, a row per warp and row of tiles, which finish_sums then adds up
+//         An output may be exactly one of the further operands.
 // Needs   Hopper, and rows aligned to 16 bytes
 //
 // A block per multiprocessor walks over tiles, with its five warpgroups in a pipeline: one thread

@@ -1,7 +1,7 @@
 // rotary: first = a * cos - SIGN * b * sin;  second = b * cos + SIGN * a * sin
 //
 // Reads   x (rows, 2 * half) with any strides between rows; tables with any strides
-// Writes  out, likewise
+// Writes  out, likewise; it may be x itself
 //
 // A thread turns VECTOR neighbouring pairs. It is bandwidth-bound: the tables stay in the cache.
 #include "strided.cuh"

@@ -41,6 +41,17 @@ class _PerThread(threading.local):
 _thread = _PerThread()
 
 
+def _launch_early(function: Any, shape: Sequence[int], stream: int, arguments: int) -> None:
+    """Let a captured kernel start before those that it follows have ended: see `take_turn`."""
+    early, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
+    config.hStream, config.attrs, config.numAttrs = stream, [early], 1
+    checked(driver.cuLaunchKernelEx(config, function, arguments, 0))
+
+
 class _Branches:
     """A capture over several streams, whose events become the edges of the graph."""
 
@@ -162,7 +173,10 @@ class DriverRuntime(Runtime):
             _thread.arguments.raw = arguments
             shape = *grid, 1, threads, 1, 1, shared_bytes
             addresses = _thread.argument_list_address
-            checked(driver.cuLaunchKernel(loaded(), *shape, self.stream, addresses, 0))
+            if (stream := self.stream) and self.capability >= (9, 0):
+                _launch_early(loaded(), shape, stream, addresses)
+            else:
+                checked(driver.cuLaunchKernel(loaded(), *shape, stream, addresses, 0))
 
         self._unloaded.append(loaded)
         return launch

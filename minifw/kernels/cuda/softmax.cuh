@@ -11,6 +11,9 @@ using Values = Pack<Value, VECTOR>;
 // A thread past the last row sees an empty one, and so still reaches the barriers.
 INLINE int64 own_width(int64 rows, int64 width) { return own_row() < rows ? width : 0; }
 
+// A RAGGED row is part of a longer one, and its last access reaches past its end.
+INLINE bool is_inside(int64 column, int64 width) { return !RAGGED || column < width; }
+
 struct Statistics {
   Value peak;   // the largest element
   Value total;  // the sum of exp(x - peak)
@@ -24,14 +27,15 @@ template <class T> INLINE Statistics row_statistics(const T* row, int64 width) {
   Value peak = lowest<Value>(), total = 0, sum = 0;
 #pragma unroll 4
   EACH_COLUMN(column, width) {
-    const auto x = load<Value, VECTOR>(row + column);
+    auto x = load<Value, VECTOR>(row + column);
+    EACH(i, VECTOR) {
+      if (is_inside(column + i, width)) sum += x[i];
+      else x[i] = lowest<Value>();
+    }
     const Value earlier = peak;
     EACH(i, VECTOR) peak = fmax(peak, x[i]);
     total *= fast_exp(earlier - shift_for(peak));
-    EACH(i, VECTOR) {
-      total += fast_exp(x[i] - shift_for(peak));
-      sum += x[i];
-    }
+    EACH(i, VECTOR) total += fast_exp(x[i] - shift_for(peak));
   }
   const Value row_peak = across_row(peak, [](Value x, Value y) { return fmax(x, y); });
   return {row_peak, row_sum(total * fast_exp(peak - shift_for(row_peak))), row_sum(sum)};

@@ -9,11 +9,11 @@ from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.shaping import THREADS, WARP, value_type, vector_width
-from minifw.kernels.shaping import all_contiguous, ceil_div
+from minifw.kernels.shaping import ceil_div, tensors_of
 
 WIDEST_FOR_A_WARP = 1024
-LONG_ROW_BYTES = 24 << 10
-LONG_ROW_BLOCKS = 1024, 2  # threads, and blocks per multiprocessor
+LONG_ROW_BYTES, LONG_ROW_THREADS = 24 << 10, 512
+CACHED_BYTES = 200 << 10  # per multiprocessor: about half its share of the L2 cache
 
 
 def _plan(
@@ -22,25 +22,34 @@ def _plan(
     file: str,
     x: Layout,
     fields: Sequence[Any] = (),
+    strided: Sequence[Layout] = (),
     threads: int = THREADS,
     **constants: Any,
 ) -> Plan | None:
-    """These kernels all take their tensors, the number of rows, the width, and then `fields`."""
-    if not all_contiguous(signature) or x.numel == 0:
+    """These kernels all take their tensors, the number of rows, the width, the step from row to
+    row of each `strided` tensor, and then `fields`.
+    """
+    if x.numel == 0 or not all(t.is_contiguous or t in strided for t in tensors_of(signature)):
         return None
     width = x.shape[-1]
     rows, row_threads = x.numel // width, WARP if width <= WIDEST_FOR_A_WARP else threads
+    matrices = [t.reshaped((rows, width)) for t in strided]
+    steps = [t.strides[0] for t in matrices if t and (t.strides[1] == 1 or width == 1)]
+    if len(steps) < len(strided):
+        return None
+    vector = vector_width(signature.aligned, x.dtype.itemsize, steps or [width])
     kernel = Kernel(
         backend,
         file,
         threads,
         Value=value_type(*signature.inputs),
-        VECTOR=vector_width(signature.aligned, x.dtype.itemsize, [width]),
+        VECTOR=vector,
+        RAGGED=width % vector > 0,
         ROW_THREADS=row_threads,
         **constants,
     )
     blocks = ceil_div(rows, threads // row_threads)
-    return Plan(lambda arguments: kernel(blocks, *arguments[:-1], rows, width, *fields))
+    return Plan(lambda arguments: kernel(blocks, *arguments[:-1], rows, width, *steps, *fields))
 
 
 def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
@@ -60,13 +69,16 @@ def _loss_fields(backend: CudaBackend, signature: Signature) -> tuple[Any, ...]:
 
 def plan_cross_entropy(backend: CudaBackend, signature: Signature) -> Plan | None:
     logits, fields = signature.inputs[0], _loss_fields(backend, signature)
-    return _plan(backend, signature, "cross_entropy_forward", logits, fields, Logits=logits)
+    return _plan(
+        backend, signature, "cross_entropy_forward", logits, fields, [logits], Logits=logits
+    )
 
 
 def _plan_gradient(backend: CudaBackend, signature: Signature, **constants: Any) -> Plan | None:
     (grad, logits), fields = signature.inputs[:2], _loss_fields(backend, signature)
-    constants |= {"Grad": grad, "Logits": logits, "Out": signature.outputs[0]}
-    return _plan(backend, signature, "cross_entropy_backward", logits, fields, **constants)
+    strided = logits, signature.outputs[0]
+    constants |= {"Grad": grad, "Logits": logits, "Out": strided[1]}
+    return _plan(backend, signature, "cross_entropy_backward", logits, fields, strided, **constants)
 
 
 def plan_cross_entropy_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
@@ -77,7 +89,9 @@ def plan_cross_entropy_backward(backend: CudaBackend, signature: Signature) -> P
 def plan_cross_entropy_with_gradient(backend: CudaBackend, signature: Signature) -> Plan | None:
     """Long rows take larger blocks: fewer are then under way, and they stay in the cache."""
     logits = signature.inputs[1]
-    is_long = logits.shape[-1] * logits.dtype.itemsize > LONG_ROW_BYTES
-    threads, resident = LONG_ROW_BLOCKS if is_long else (THREADS, 1)
+    row_bytes = logits.shape[-1] * logits.dtype.itemsize
+    threads, resident = THREADS, 1
+    if row_bytes > LONG_ROW_BYTES:
+        threads, resident = LONG_ROW_THREADS, 3 if 3 * row_bytes <= CACHED_BYTES else 2
     plan = _plan_gradient(backend, signature, threads=threads, WITH_LOSS=True, RESIDENT=resident)
     return plan and Plan(lambda given: plan.launch((*given[:3], 0, *given[3:])))
