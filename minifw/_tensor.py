@@ -504,6 +504,7 @@ class Tensor(TensorBase):
     tanh = unary.tanh
 
     relu = activations.relu
+    relu_ = activations.relu_
 
     log_softmax = softmaxes.log_softmax
     softmax = softmaxes.softmax

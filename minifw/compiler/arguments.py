@@ -76,7 +76,7 @@ class Arguments:
 
 
 def current_modes() -> tuple[Any, ...]:
-    return state.grad_enabled, strided.values(), *state.autocast.items()
+    return state.grad_enabled, strided._values(), *state.autocast.items()
 
 
 def has_attributes(tensor: Tensor) -> bool:

@@ -72,7 +72,7 @@ class StridedSwitches:
     use_stride_compute_kernel: bool = True  # False copies inputs to contiguous ones first
     force_stride_compute_contig_out: bool = False  # True makes every result row-major
 
-    def values(self) -> tuple[bool, bool]:
+    def _values(self) -> tuple[bool, bool]:
         return self.use_stride_compute_kernel, self.force_stride_compute_contig_out
 
 

@@ -1,7 +1,8 @@
 """The layers as functions, and the fused ops."""
 
-from minifw.ops.activations import gelu, relu, silu
+from minifw.ops.activations import gelu, relu, relu_, silu
 from minifw.ops.add_norms import (
+    bias_dropout_add_layer_norm,
     fused_layer_norm,
     fused_rms_norm,
     linear_add_layer_norm,
@@ -22,7 +23,7 @@ from minifw.ops.gathering import one_hot
 from minifw.ops.joining import pad
 from minifw.ops.losses import cross_entropy, mse_loss, nll_loss
 from minifw.ops.matmul import linear
-from minifw.ops.norms import bias_dropout_add_layer_norm, layer_norm, rms_norm
+from minifw.ops.norms import layer_norm, rms_norm
 from minifw.ops.packed_attention import (
     memory_efficient_attention,
     multihead_matmul,
@@ -94,6 +95,7 @@ __all__ = [
     "pad",
     "relu",
     "relu6",
+    "relu_",
     "rfft",
     "rms_norm",
     "rnnt_loss",

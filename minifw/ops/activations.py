@@ -92,6 +92,10 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return update(input, RELU) if inplace else RELU(input)
 
 
+def relu_(input: Tensor) -> Tensor:
+    return update(input, RELU)
+
+
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     op = ACTIVATIONS["silu"].forward
     return update(input, op) if inplace else op(input)

@@ -1,4 +1,4 @@
-"""The other public forms of add-and-norm. All run the one row kernel of `norms.AddNorm`."""
+"""The fused forms of add-and-norm. All run the one row kernel of `norms.AddNorm`."""
 
 from __future__ import annotations
 
@@ -32,6 +32,25 @@ def _quantisation(
             f"not {scale}. Pass None for a result in floats."
         )
     return Quantisation(qmax * scale, float(qmin), float(qmax), rounding == "away")
+
+
+def bias_dropout_add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    bias: Tensor | None = None,
+    ln_weight: Tensor | None = None,
+    ln_bias: Tensor | None = None,
+    p: float = 0.0,
+    return_sum: bool = False,
+    *,
+    eps: float = 1e-5,
+    training: bool = True,
+) -> Any:
+    """LayerNorm of h = residual + dropout(x + bias), as one kernel. `return_sum` adds h."""
+    op = "bias_dropout_add_layer_norm"
+    vectors = {"ln_weight": ln_weight, "ln_bias": ln_bias, "bias": bias}
+    result, h = add_norm(op, x, residual, vectors, eps=eps, p=p, training=training)
+    return (result, h) if return_sum else result
 
 
 def skip_layer_norm(

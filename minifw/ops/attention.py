@@ -23,6 +23,7 @@ from minifw.core.op import Op, View, describe, edges_of, find_plan
 from minifw.core.state import state
 from minifw.core.tape import Gradients
 from minifw.core.tensor_base import allocate
+from minifw.ops.checks import as_number
 from minifw.ops.comparison import where
 from minifw.ops.creation import arange
 from minifw.ops.dropout import drop, dropout_draw, dropout_settings
@@ -361,7 +362,9 @@ def checked_attention(
     q, k, v = map(autocast_down, operands)
     groups, scores = _groups_and_scores(op, q._layout, k._layout, v._layout, bool(grouped))
     check_mask(op, mask_name, mask, scores)
-    scale = 1 / math.sqrt(max(q._layout.shape[-1], 1)) if scale is None else float(scale)
+    if scale is None:
+        scale = 1 / math.sqrt(max(q._layout.shape[-1], 1))
+    scale = as_number(op, "scale", scale, "To learn it, multiply the query by it, with scale=1.")
     key, call, p = dropout_draw(op, q, p, training=True)
     options |= {"causal": bool(causal), "scale": scale, "groups": groups, "any_draws": True}
     return attend(q, k, v, mask, key, call, p=p, **options)

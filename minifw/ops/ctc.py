@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minifw.core import dtypes
+from minifw.core.bad_indices import BAD_INPUT_LENGTH, BAD_LABEL, BAD_TARGET_LENGTH, BLANK_LABEL
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
 from minifw.core.modes import autocast_up
@@ -35,11 +36,11 @@ def checked_labels(
     op: str, targets: Array, frames: Array, labels: Array, steps: int, classes: int, blank: int
 ) -> Array:
     """`targets` with the blank as its padding. `frames` and `labels` are the samples' lengths."""
-    check_range(f"{op}'s input lengths", frames, steps + 1)
-    check_range(f"{op}'s target lengths", labels, targets.shape[1] + 1)
+    check_range(BAD_INPUT_LENGTH.format(op), frames, steps + 1)
+    check_range(BAD_TARGET_LENGTH.format(op), labels, targets.shape[1] + 1)
     used = np.arange(targets.shape[1]) < labels[:, None]
-    check_range(f"{op}'s targets", targets[used], classes)
-    check_range(f"{op}'s targets must not hold the blank", targets[used & (targets == blank)], 0)
+    check_range(BAD_LABEL.format(op), targets[used], classes)
+    check_range(BLANK_LABEL.format(op), targets[used & (targets == blank)], 0)
     return np.where(used, targets, blank)
 
 
@@ -169,6 +170,7 @@ def _padded(targets: Tensor, given: Lengths, labels: Tensor, steps: int) -> tupl
     longest = len(targets)  # all that a trace can know of lengths in a tensor
     if state.tracer is None or not isinstance(given, TensorBase):
         counts = np.ravel(given.tolist() if isinstance(given, TensorBase) else given)
+        check_range(BAD_TARGET_LENGTH.format("ctc_loss"), counts[counts < 0], len(targets) + 1)
         if counts.sum() != len(targets):
             raise RuntimeError(
                 f"ctc_loss: the target lengths add up to {counts.sum()}, but the concatenated "
@@ -178,7 +180,8 @@ def _padded(targets: Tensor, given: Lengths, labels: Tensor, steps: int) -> tupl
     places = arange(min(longest, steps + 1), device=targets.device)
     ends = labels.cumsum(0).unsqueeze(1)
     index = (ends - labels.unsqueeze(1) + places).where(places < labels.unsqueeze(1), 0)
-    rows = GATHER(targets.expand(len(labels), -1), index, dim=1, caller="ctc_loss's target lengths")
+    blamed = "ctc_loss: the target lengths reach label {index}, but the targets hold only {size}."
+    rows = GATHER(targets.expand(len(labels), -1), index, dim=1, caller=blamed)
     return rows, labels.clamp_max(steps + 1)
 
 

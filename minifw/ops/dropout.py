@@ -11,6 +11,7 @@ from minifw.core.layout import Layout
 from minifw.core.op import Op
 from minifw.core.tape import Gradients
 from minifw.ops.activations import ACTIVATIONS
+from minifw.ops.checks import check_act, check_floating
 from minifw.ops.elementwise import widen
 from minifw.ops.random import KEEP, draw
 
@@ -48,9 +49,7 @@ def wanted_types(layouts: Sequence[Any], needs: Sequence[bool], *inputs: int) ->
 
 def check_row_operands(op: str, x: Tensor, residual: Tensor | None, **vectors: Any) -> None:
     """`x` and `residual` are floats of one shape, and each vector is as long as a row."""
-    for tensor in (x, residual, *vectors.values()):
-        if tensor is not None and not tensor._layout.dtype.is_floating_point:
-            raise RuntimeError(f"{op}: expected floating point tensors. Call .float().")
+    check_floating(op, x=x, residual=residual, **vectors)
     shape = x._layout.shape
     if residual is not None and residual._layout.shape != shape:
         raise RuntimeError(
@@ -205,10 +204,7 @@ def bias_act_dropout(
     training: bool = True,
 ) -> Tensor:
     """dropout(act(x + bias)), as one kernel each way."""
-    if act is not None and act not in ACTIVATIONS:
-        raise ValueError(
-            f"bias_act_dropout: act must be None or one of {list(ACTIVATIONS)}, not {act!r}."
-        )
+    check_act("bias_act_dropout", act, ACTIVATIONS)
     check_row_operands("bias_act_dropout", x, None, bias=bias)
     key, call, p = dropout_draw("bias_act_dropout", x, p, training)
     op = BIAS_ACT_DROPOUT if act else BIAS_DROPOUT_ADD

@@ -9,6 +9,7 @@ import numpy as np
 
 from minifw.core import dtypes
 from minifw.core.backend import Signature
+from minifw.core.bad_indices import bad_index_message
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout, check_dim
 from minifw.core.op import Op
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 def _coordinates(index: Array, dim: int, size: int, caller: str) -> tuple[Array, ...]:
     if index.size and not 0 <= index.min() <= index.max() < size:
         wrong = index[(index < 0) | (index >= size)][0]
-        raise IndexError(f"{caller}: index {wrong} is out of range for size {size}.")
+        raise IndexError(bad_index_message(caller, wrong, size))
     grid = np.indices(index.shape, sparse=True)
     return (*grid[:dim], index, *grid[dim + 1 :])
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from minifw.core import dtypes
+from minifw.core.bad_indices import bad_index_message
 from minifw.core.dtypes import Array
 from minifw.core.tensor_base import TensorBase
 from minifw.ops.creation import as_tensor
@@ -16,11 +17,11 @@ if TYPE_CHECKING:
 Lengths: TypeAlias = "Tensor | Sequence[int] | int"
 
 
-def check_range(caller: str, numbers: Array, size: int) -> None:
+def check_range(blamed: str, numbers: Array, size: int) -> None:
     """For references: the error that a kernel's `IndexCheck` gives."""
     wrong = numbers[(numbers < 0) | (numbers >= size)]
     if wrong.size:
-        raise IndexError(f"{caller}: index {wrong[0]} is out of range for size {size}.")
+        raise IndexError(bad_index_message(blamed, wrong[0], size))
 
 
 def as_integers(op: str, name: str, numbers: Lengths, beside: Tensor) -> Tensor:

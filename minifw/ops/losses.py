@@ -10,6 +10,7 @@ from minifw.core import dtypes
 from minifw.core.layout import Layout
 from minifw.core.modes import autocast_up
 from minifw.core.op import Op
+from minifw.ops.checks import as_number
 from minifw.ops.creation import arange
 from minifw.ops.elementwise import widen
 from minifw.ops.gathering import GATHER
@@ -162,7 +163,9 @@ def cross_entropy(
     target, ignore_index = _class_indices(op, input, logits, target), operator.index(ignore_index)
     ignored = target == ignore_index
     weights = _class_weights(op, weight, target, ignored)
-    smoothing = float(label_smoothing) if weight is None else 0.0
+    smoothing = (
+        as_number("cross_entropy", "label_smoothing", label_smoothing) if weight is None else 0.0
+    )
     losses = CROSS_ENTROPY(logits.contiguous(), target, ignore=ignore_index, smoothing=smoothing)
     if weight is not None:
         losses = losses * weights

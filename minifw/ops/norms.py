@@ -23,6 +23,7 @@ from minifw.core.op import Op
 from minifw.core.state import state
 from minifw.core.tape import Edge, Gradients, Record
 from minifw.ops.activations import RELU
+from minifw.ops.checks import as_number
 from minifw.ops.comparison import where
 from minifw.ops.dropout import (
     Wanted,
@@ -190,6 +191,8 @@ class AddNorm(NormKernel):
         if grad is None:
             grad, needs = h.new_zeros(h.shape), [needs[0], False, False, *needs[3:]]
         wanted = wanted_types(layouts, needs, *range(5))
+        if not any(wanted):  # only h is used, and only the norm's vectors learn
+            return ()
         inputs = *packed(grad, grad_h), h, weight, key, call, passed
         return NORM_BACKWARD.all_outputs(*inputs, wanted=wanted, eps=eps, rms=rms, p=p, alpha=alpha)
 
@@ -273,7 +276,7 @@ def _norm_over(
         x = x.reshape(*x.shape[: -len(shape)], math.prod(shape))
         weight, bias = (None if t is None else t.flatten() for t in (weight, bias))
     check_row_operands(op, x, None, weight=weight, bias=bias)
-    result = NORM(*packed(x, weight, bias), eps=float(eps), rms=op == "rms_norm")
+    result = NORM(*packed(x, weight, bias), eps=as_number(op, "eps", eps), rms=op == "rms_norm")
     return result.view(input.shape) if len(shape) > 1 else result
 
 
@@ -325,7 +328,7 @@ def add_norm(
     key, call, p = dropout_draw(op, x, p, training)
     widest = residual if residual is not None and residual.dtype is dtypes.float64 else x
     norm: dict[str, Any] = {
-        "eps": float(eps),
+        "eps": as_number(op, "eps", eps),
         "rms": rms,
         "stored": quantisation or autocast_type(widest),
     }
@@ -334,24 +337,3 @@ def add_norm(
     x = autocast_up(x) if residual is None else x  # h takes the wider of their types
     operands = packed(autocast_up(residual), weight, shift, x, bias)
     return ADD_NORM.all_outputs(*operands, key, call, p=p, **norm, **settings)[:2]
-
-
-def bias_dropout_add_layer_norm(
-    x: Tensor,
-    residual: Tensor,
-    bias: Tensor | None = None,
-    ln_weight: Tensor | None = None,
-    ln_bias: Tensor | None = None,
-    p: float = 0.0,
-    return_sum: bool = False,
-    *,
-    eps: float = 1e-5,
-    training: bool = True,
-) -> Any:
-    """LayerNorm of h = residual + dropout(x + bias), as one kernel. `return_sum` adds h."""
-    op, vectors = (
-        "bias_dropout_add_layer_norm",
-        {"ln_weight": ln_weight, "ln_bias": ln_bias, "bias": bias},
-    )
-    result, h = add_norm(op, x, residual, vectors, eps=eps, p=p, training=training)
-    return (result, h) if return_sum else result

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minifw.core import dtypes
+from minifw.core.bad_indices import BAD_OFFSET, bad_index_message
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
 from minifw.core.modes import autocast_down
@@ -27,9 +28,7 @@ def _sequence_of_each(offsets: Array, total: int, caller: str) -> Array:
     misplaced[0] |= offsets[0] != 0
     misplaced[-1] |= offsets[-1] != total
     if misplaced.any():
-        raise IndexError(
-            f"{caller}: index {offsets[misplaced][0]} is out of range for size {total}."
-        )
+        raise IndexError(bad_index_message(caller, offsets[misplaced][0], total))
     return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
 
 
@@ -90,7 +89,7 @@ def _spans(op: str, q: Tensor, k: Tensor, of_queries: Any, of_keys: Any, causal:
             f"{op}: with cu_seqlens, q {tuple(q.shape)} and k {tuple(k.shape)} must have a batch "
             "of 1. Join the sequences along dimension 1."
         )
-    caller = f"{op} (cu_seqlens must rise from 0 to the total length)"
+    caller = BAD_OFFSET.format(op)
     return ATTENTION_SPANS(
         of_queries, of_keys, queries=q.shape[1], keys=k.shape[1], causal=causal, caller=caller
     )

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minifw.core import dtypes
+from minifw.core.bad_indices import BAD_INPUT_LENGTH
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
 from minifw.core.op import Op
@@ -76,7 +77,7 @@ class Recurrence(Op):
         reverse: bool,
     ) -> Any:
         if lengths is not None:
-            check_range("lengths of a recurrent layer", lengths, len(a) + 1)
+            check_range(BAD_INPUT_LENGTH.format("recurrent layer"), lengths, len(a) + 1)
         out, all_h, all_c = np.empty((3, len(a), *h.shape), a.dtype)
         b, columns = np.empty_like(a), np.ascontiguousarray(weight.T)
         for t in _times(len(a), reverse):

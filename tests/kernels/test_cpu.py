@@ -12,8 +12,8 @@ from minifw.core.op import find_plan
 from minifw.kernels.cpu import accepting, native
 from minifw.kernels.cpu.accepting import SMALLEST_FUSED, SMALLEST_MAP
 from minifw.nn import functional as F
+from minifw.ops.add_norms import bias_dropout_add_layer_norm
 from minifw.ops.dropout import bias_act_dropout, bias_dropout_add
-from minifw.ops.norms import bias_dropout_add_layer_norm
 
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, 88.7, 88.8, -87.5, -103.0, -200, 1e30]
 NORM, ADD_NORM = {"add_norm", "norm_backward"}, bias_dropout_add_layer_norm

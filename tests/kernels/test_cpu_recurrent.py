@@ -120,7 +120,7 @@ def test_stacked_layers_in_both_directions(ran, kind, compiled):
 def test_a_bad_length_raises(wrong):
     lengths = ragged(9, 23)
     lengths[22] = wrong
-    with pytest.raises(IndexError, match=f"recurrent layer: index {wrong} is out of range"):
+    with pytest.raises(IndexError, match=f"length is {wrong}, but must be from 0 to the 9 "):
         layer("gru", lengths)(*map(minifw.tensor, operands("gru", 9, 23, 37)))
 
 

@@ -6,11 +6,11 @@ import pytest
 import minifw
 from minifw.nn import functional as F
 from tests.ops.running import Case
-from tests.ops.table import attention, images, sequences
+from tests.ops.table import attention, fused, images, rows, sequences
 
-FAMILIES = attention, images, sequences
+FAMILIES = attention, fused, images, rows, sequences
 ENTRIES = {x.name[2:]: x for family in FAMILIES for x in family.ENTRIES if " " not in x.name}
-TAKE_ANY_TYPE = "fold", "relu6"
+TAKE_ANY_TYPE = "fusion_group", "fold", "relu6"
 CHAINS = {"fused_encoder_layer": ("fused_attention", "fused_feedforward")}
 
 
@@ -58,6 +58,14 @@ def test_what_is_no_tensor(call, message):
 
 
 LEARNED = {
+    "scaled_dot_product_attention: scale": lambda x, y: F.scaled_dot_product_attention(
+        x, x, x, scale=y
+    ),
+    "layer_norm: eps": lambda x, y: F.layer_norm(x, (2,), eps=y),
+    "skip_layer_norm: eps": lambda x, y: F.skip_layer_norm(x, x, eps=y),
+    "cross_entropy: label_smoothing": lambda x, y: F.cross_entropy(
+        x, x[0].long(), label_smoothing=y
+    ),
     "batch_norm: eps": lambda x, y: F.batch_norm(x, None, None, training=True, eps=y),
     "embedding_sum_layer_norm: eps": lambda x, y: F.embedding_sum_layer_norm(
         [x.long()], [x], eps=y

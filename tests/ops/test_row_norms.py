@@ -95,3 +95,12 @@ def test_a_learned_residual_alpha_is_refused():
     x, alpha = minifw.randn(3, 8), minifw.tensor(0.5, requires_grad=True)
     with pytest.raises(TypeError, match="gets no gradient"):
         F.fused_layer_norm(x, residual=x, residual_alpha=alpha)
+
+
+def test_a_compiled_sum_whose_norm_alone_learns():
+    def step(x, weight):
+        return F.fused_layer_norm(x, weight, residual=x)[1] * weight
+
+    x, weight = minifw.randn(1, 8), minifw.ones(8, requires_grad=True)
+    minifw.compile(step, fullgraph=True)(x, weight).sum().backward()
+    assert minifw.equal(weight.grad, 2 * x[0])

@@ -312,6 +312,7 @@ def public_ops():
 
 def test_every_public_op_has_an_entry():
     covered = {resolve(minifw, name) for entry in TABLE for name in (entry.name, *entry.also)}
-    in_place = set(map(in_place_name, TABLE))
-    missing = [x for x in public_ops() if resolve(minifw, x) not in covered and x not in in_place]
+    methods = {f"Tensor.{name}": member for name, member in vars(minifw.Tensor).items()}
+    covered |= {methods.get(in_place_name(entry)) for entry in TABLE}
+    missing = [name for name in public_ops() if resolve(minifw, name) not in covered]
     assert not missing, f"add these to tests/ops/table: {sorted(missing)}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from minifw.core import dtypes
+from minifw.core.bad_indices import bad_index_message
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
 from minifw.kernels.cpu.native import is_available
@@ -30,5 +31,5 @@ def value_type(tensors: Sequence[Layout], is_large: bool) -> dtypes.dtype | None
 
 def checked(op: str, indices: Array, size: int) -> Array:
     if (wrong := indices[(indices < 0) | (indices >= size)]).size:
-        raise IndexError(f"{op}: index {wrong[0]} is out of range for size {size}.")
+        raise IndexError(bad_index_message(op, wrong[0], size))
     return indices

@@ -7,6 +7,7 @@ from typing import Any
 
 from minifw.core import dtypes
 from minifw.core.backend import Backend, Plan, Signature
+from minifw.core.bad_indices import BAD_INPUT_LENGTH
 from minifw.core.layout import Layout
 from minifw.core.storage import host_array
 from minifw.kernels.cpu.accepting import SMALLEST_FUSED, checked, value_type
@@ -57,7 +58,8 @@ def plan_forward(backend: Backend, signature: Signature) -> Plan | None:
         a, h0, c0, weight, bias, peephole, lengths = given[:7]
         target, last_h, last_c, b, h, c, panels = given[7:]
         if lengths:
-            checked("lengths of a recurrent layer", host_array(lengths, counts), out.shape[0] + 1)
+            blamed = BAD_INPUT_LENGTH.format("recurrent layer")
+            checked(blamed, host_array(lengths, counts), out.shape[0] + 1)
         shared = a, b, h, c, weight, peephole, lengths, panels, *layer.sizes
         layer.kernel(*shared, h0, c0, bias, last_h, last_c, target, *out_steps)
 

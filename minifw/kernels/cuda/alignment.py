@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minifw.core.backend import Plan, Signature
+from minifw.core.bad_indices import BAD_INPUT_LENGTH, BAD_LABEL, BAD_TARGET_LENGTH, BLANK_LABEL
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.shaping import THREADS, WARP, next_power_of_two, value_type, vector_width
@@ -21,8 +22,8 @@ def _path_threads(states: int) -> int:
 
 def _checks(backend: CudaBackend, op: str) -> list[int]:
     """The fields of a `Checks`."""
-    blamed = "input lengths", "target lengths", "targets", "targets must not hold the blank"
-    return [field for what in blamed for field in backend.index_check(f"{op}'s {what}")]
+    blamed = BAD_INPUT_LENGTH, BAD_TARGET_LENGTH, BAD_LABEL, BLANK_LABEL
+    return [field for message in blamed for field in backend.index_check(message.format(op))]
 
 
 def _ctc_sizes(log_probs: Layout, targets: Layout, blank: int) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from minifw.core.backend import Backend, Launch
+from minifw.core.bad_indices import bad_index_message
 from minifw.core.device import device
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
@@ -127,7 +128,7 @@ class CudaBackend(Backend):
         if caller:
             self.runtime.zero(self.flag, flag.nbytes)
             raise IndexError(
-                f"{self._callers[caller]}: index {index} is out of range for size {size}. "
+                f"{bad_index_message(self._callers[caller], index, size)} "
                 f"It was met on {self.device} since the last wait for that device."
             )
 

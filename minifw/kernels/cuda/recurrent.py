@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minifw.core.backend import ALIGNMENT, Plan, Signature
+from minifw.core.bad_indices import BAD_INPUT_LENGTH
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.shaping import value_type
@@ -59,7 +60,7 @@ def plan_forward(backend: CudaBackend, signature: Signature) -> Plan:
     steps = _Steps(backend, signature, "cell_forward", a, out)
     product = steps.product(steps.state, weight.permuted([1, 0]), bias, steps.gates)
     out_bytes, times = out.strides[0] * out.dtype.itemsize, steps.times
-    rest = len(times), *backend.index_check("lengths of a recurrent layer")
+    rest = len(times), *backend.index_check(BAD_INPUT_LENGTH.format("recurrent layer"))
 
     def launch(arguments: Sequence[Any]) -> None:
         a, h0, c0, weight, bias, peephole, lengths = arguments[:7]

@@ -185,7 +185,9 @@ ENTRIES = [
                 own=True,
             ),
             *(
-                refuses(IndexError, f"must rise.* {bad} ", *packed(offsets(*values)), own=True)
+                refuses(
+                    IndexError, f"must rise.* hold {bad}[.]", *packed(offsets(*values)), own=True
+                )
                 for bad, values in [(1, (1, 5)), (4, (0, 4)), (2, (0, 3, 2, 5)), (99, (0, 99))]
             ),
             refuses(

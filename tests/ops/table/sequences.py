@@ -86,8 +86,8 @@ def recurrent_refusals(gates):
             (RuntimeError, "one floating", t(4, 3, 2, dtype="float64"), state, w_ih, w_hh, *biases),
             (RuntimeError, "one length for each", *given, whole(1, 2)),
             (RuntimeError, "lengths must be integers", *given, t(3)),
-            (IndexError, "lengths.* 5 is out of range", *given, whole(1, 5, 2)),
-            (IndexError, "lengths.* -1 is out of range", *given, [1, -1, 2]),
+            (IndexError, "length is 5, .* 0 to the 4 time steps", *given, whole(1, 5, 2)),
+            (IndexError, "length is -1", *given, [1, -1, 2]),
         ]
     ]
 
@@ -131,11 +131,11 @@ def alignment_refusals(scores):
     return [
         refuses(error, match, *args, own=True)
         for error, match, *args in [
-            (IndexError, "targets: index 9", scores, TARGETS, (2, 2, 2), (1, 1, 1)),
-            (IndexError, "targets: index -1", scores, TARGETS, (2, 2, 2), (1, 3, 0)),
-            (IndexError, "not hold the blank", scores, TARGETS, (2, 2, 2), (1, 2, 0), 2),
-            (IndexError, "input lengths: index 8", scores, TARGETS, (2, 8, 2), (1, 1, 0)),
-            (IndexError, "target lengths: index 4", scores, TARGETS, (2, 2, 2), (4, 1, 0)),
+            (IndexError, "hold 9, but the classes", scores, TARGETS, (2, 2, 2), (1, 1, 1)),
+            (IndexError, "hold -1, but the classes", scores, TARGETS, (2, 2, 2), (1, 3, 0)),
+            (IndexError, "hold the blank, 2. Pass", scores, TARGETS, (2, 2, 2), (1, 2, 0), 2),
+            (IndexError, "input length is 8", scores, TARGETS, (2, 8, 2), (1, 1, 0)),
+            (IndexError, "target length is 4, .* 3 labels", scores, TARGETS, (2, 2, 2), (4, 1, 0)),
             (RuntimeError, "one length for each", scores, TARGETS, (2, 2), (1, 1, 0)),
             (RuntimeError, "targets must be integers", scores, t(3, 3), (2, 2, 2), (1, 1, 0)),
             (RuntimeError, "blank must be", scores, TARGETS, (2, 2, 2), (1, 1, 0), 6),
@@ -173,6 +173,7 @@ ENTRIES = [
         FLOATS,
         [
             *alignment_refusals(CTC[0]),
+            refuses(IndexError, "length is -1", CTC[0], whole(1, 2), CTC[2], (3, -1, 0), own=True),
             refuses(RuntimeError, "add up to 5", CTC[0], whole(1, 2), *CTC[2:]),
             refuses(RuntimeError, r"must be \(3, longest\)", CTC[0], whole([1, 2, 3]), *CTC[2:]),
         ],
