@@ -18,6 +18,7 @@ from minifw.core import dtypes
 from minifw.core.engine import run_backward
 from minifw.core.layout import Layout
 from minifw.core.state import state
+from minifw.core.storage import Storage
 from minifw.core.tape import Edge, Gradients, Leaf, Record, Saved
 from minifw.core.tensor_base import wrap
 
@@ -117,7 +118,14 @@ class History:
         self._compiled = compile_backward(self._run_template, tape_state=python_state_of(records))
         self._lock = threading.Lock()
 
-    def attach(self, results: Sequence[Any], tensors: Sequence[Tensor], program: Program) -> None:
+    def attach(
+        self,
+        results: Sequence[Any],
+        tensors: Sequence[Tensor],
+        program: Program,
+        handed: Mapping[Slot, Storage],
+    ) -> None:
+        """A result that shares its memory with a saved value shares the count of writes too."""
         for index in self._spent:
             results[index]._edge = _spent_edge()
         if not self._roots:
@@ -128,6 +136,12 @@ class History:
         for slot in self.slots:
             storage = slot.storage if slot.origin is Origin.OUTSIDE else program.storage(slot)
             assert storage is not None
+            if (
+                slot.origin is Origin.STEP
+                and slot in handed
+                and handed[slot].owner is storage.owner
+            ):
+                storage = handed[slot]
             record.saved[slot] = Saved(wrap(storage, Layout.dense(dtypes.uint8, (slot.nbytes,))))
         for output, index in enumerate(self._roots):
             results[index]._edge = (record, output)

@@ -24,6 +24,8 @@ from minifw.compiler.tracing import Trace
 from minifw.core.backend import backend_for
 from minifw.core.tape import Leaf
 
+LARGEST_COPIED_RESULT = 128 << 20  # bytes: nobody collects many that are larger
+
 
 def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
     """Optimise the graph, and put Python's state back as it was before the call."""
@@ -35,6 +37,8 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
 
     tracer.passes.run_patterns(tracer)
     edges, argument_edges = trace.edges(), [disguise.edge for disguise in trace.disguises]
+    if edges:
+        tracer.passes.merge_saved_repeats(tracer)
     history = History(tracer, edges, argument_edges, compile_backward) if edges else None
     saved = history.slots if history else set()
     graph.results.update(saved)
@@ -59,6 +63,7 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
         grads=grads,
         outputs=outputs,
         history=history,
+        largest_copied=0 if tracer.owns_history else LARGEST_COPIED_RESULT,
     )
 
 

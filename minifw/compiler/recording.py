@@ -87,6 +87,7 @@ class Recording:
     grads: list[GradUse]
     outputs: Outputs
     history: History | None
+    largest_copied: int  # bytes, of a result
     replays: int = 0
 
     def __post_init__(self) -> None:
@@ -134,9 +135,10 @@ class Recording:
         return any(storage in self._outside or counts[storage] > 1 for storage in written)
 
     def replay(self, tensors: Sequence[Tensor]) -> Any:
-        made = self._hand_over(tensors, self._run(tensors))
+        storages = self._run(tensors)
+        made = self._hand_over(tensors, storages)
         if self.history is not None:
-            self.history.attach(made, tensors, self.program)
+            self.history.attach(made, tensors, self.program, storages)
         self.replays += 1
         return self.outputs.deliver(made, tensors)
 
@@ -163,7 +165,9 @@ class Recording:
         return storages
 
     def _hand_over(self, tensors: Sequence[Tensor], storages: dict[Slot, Any]) -> list[Tensor]:
-        """Gradients stay in the program's buffers. Results are copied: callers often keep them."""
+        """Gradients stay in the program's buffers. Results that callers may well keep are copied,
+        since each buffer that is kept costs the next call a new capture.
+        """
         program = self.program
 
         def tensor_at(place: Place, copies: bool) -> Tensor:
@@ -186,4 +190,4 @@ class Recording:
         for use in self.grads:
             if type(use.result) is Place:
                 use.leaf(tensors).stored_grad = tensor_at(use.result, copies=False)
-        return [tensor_at(place, copies=True) for place in self.outputs.made]
+        return [tensor_at(x, x.slot.nbytes <= self.largest_copied) for x in self.outputs.made]

@@ -98,10 +98,16 @@ def autocast_down(tensor: MaybeTensor) -> MaybeTensor | Tensor:
     return tensor
 
 
-def autocast_up(tensor: MaybeTensor, *, on_cpu: bool = False) -> MaybeTensor | Tensor:
-    """Under autocast, a half operand in float32. As in PyTorch, fewer ops do so on the CPU."""
-    if state.autocast and tensor is not None and tensor.dtype in dtypes.HALVES:
+def autocast_up_dtype(tensor: Tensor, *, on_cpu: bool = False) -> dtypes.dtype:
+    """Under autocast, float32 for a half operand. As in PyTorch, fewer ops ask it on the CPU."""
+    if tensor.dtype in dtypes.HALVES:
         kind = tensor.device.type
         if kind in state.autocast and (on_cpu or kind != "cpu"):
-            return tensor.float()
+            return dtypes.float32
+    return tensor.dtype
+
+
+def autocast_up(tensor: MaybeTensor, *, on_cpu: bool = False) -> MaybeTensor | Tensor:
+    if state.autocast and tensor is not None and tensor.dtype in dtypes.HALVES:
+        return tensor.to(autocast_up_dtype(tensor, on_cpu=on_cpu))
     return tensor

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from minifw.core import dtypes
 from minifw.core.layout import Layout
-from minifw.core.modes import autocast_up
+from minifw.core.modes import autocast_up, autocast_up_dtype
 from minifw.core.op import Op
 from minifw.ops.checks import as_number
 from minifw.ops.creation import arange
@@ -110,8 +110,7 @@ def _reduced(op: str, losses: Tensor, reduction: str, weights: Tensor | None = N
 def _classes_last(op: str, input: Tensor, weight: Tensor | None) -> Tensor:
     if input.ndim == 0 or not input.dtype.is_floating_point:
         raise RuntimeError(f"{op}: the input must be floating point with a dimension of classes.")
-    scores = autocast_up(input, on_cpu=True)
-    scores = scores.movedim(1, -1) if input.ndim > 2 else scores
+    scores = input.movedim(1, -1) if input.ndim > 2 else input
     if weight is not None and weight.shape != scores.shape[-1:]:
         raise RuntimeError(
             f"{op}: weight has shape {tuple(weight.shape)} for {scores.shape[-1]} classes."
@@ -151,14 +150,14 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"{op}: label_smoothing must be in [0, 1], not {label_smoothing}.")
     logits = _classes_last(op, input, weight)
-    classes = logits.shape[-1]
+    # The kernel widens as it reads, so autocast needs no float32 copy of the logits.
+    classes, element = logits.shape[-1], autocast_up_dtype(input, on_cpu=True)
     if target.shape == input.shape and target.dtype.is_floating_point:
-        chances = (
-            _classes_last(op, target, None) * (1 - label_smoothing) + label_smoothing / classes
-        )
+        given = autocast_up(_classes_last(op, target, None), on_cpu=True)
+        chances = given * (1 - label_smoothing) + label_smoothing / classes
         terms = -widen(logits).log_softmax(-1) * chances
         losses = (terms if weight is None else terms * weight).sum(-1)
-        return _reduced(op, losses, reduction).to(logits.dtype)
+        return _reduced(op, losses, reduction).to(element)
 
     target, ignore_index = _class_indices(op, input, logits, target), operator.index(ignore_index)
     ignored = target == ignore_index
@@ -172,7 +171,7 @@ def cross_entropy(
         if label_smoothing:
             evenly = -(widen(logits).log_softmax(-1) * weight).mean(-1)
             losses = losses.lerp(evenly.masked_fill(ignored, 0), label_smoothing)
-    return _reduced(op, losses, reduction, weights).to(logits.dtype)
+    return _reduced(op, losses, reduction, weights).to(element)
 
 
 def nll_loss(
@@ -184,7 +183,7 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     op = "nll_loss"
-    scores = _classes_last(op, input, weight)
+    scores = autocast_up(_classes_last(op, input, weight), on_cpu=True)
     target = _class_indices(op, input, scores, target)
     ignored = target == ignore_index
     weights = _class_weights(op, weight, target, ignored)

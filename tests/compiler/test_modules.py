@@ -8,6 +8,7 @@ import pytest
 import minifw
 from minifw import nn, optim
 from minifw.autograd import Function, grad
+from minifw.compiler import recorder
 from minifw.nn import functional as F
 from tests.compiler.twins import check, counts, grads, mlp, randn
 from tests.oracle import assert_close
@@ -232,3 +233,40 @@ def test_a_function_that_recomputes_in_backward():
             yield x.grad, grads(model)
 
     check(scenario, traces=1)
+
+
+def test_a_large_result_is_not_copied_and_is_still_the_callers(device, monkeypatch):
+    monkeypatch.setattr(recorder, "LARGEST_COPIED_RESULT", 0)
+    f = minifw.compile(lambda x: ((y := x.exp()), y.sum()))
+    inputs = [randn(4, 8, device=device, seed=i, requires_grad=True) for i in range(3)]
+    results = [f(x) for x in inputs]
+    with minifw.no_grad():
+        results[2][0].mul_(2)
+    for x, (y, total) in zip(inputs[:2], results, strict=False):
+        total.backward()
+        assert minifw.equal(y, x.exp()) and minifw.equal(x.grad, y)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        results[2][1].backward()
+
+
+def test_gradients_that_the_caller_keeps_are_not_overwritten(device):
+    f = minifw.compile(lambda x: x.sin().sum())
+    inputs = [randn(4, 8, device=device, seed=i, requires_grad=True) for i in range(3)]
+    kept = [minifw.autograd.grad(f(x), x)[0] for x in inputs]
+    assert all(minifw.allclose(found, x.cos()) for found, x in zip(kept, inputs, strict=True))
+
+
+def test_a_value_that_two_layers_cast_is_saved_once(device):
+    def scenario(compile):
+        layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2)).to(device)
+
+        @compile
+        def forward(x):
+            with minifw.autocast(device, minifw.bfloat16):
+                return (layers[0](h := x.sin()) * layers[1](h)).sum()
+
+        for i in range(2):
+            forward(x := randn(4, 8, device=device, seed=i, requires_grad=True)).backward()
+            yield x.grad, grads(layers)
+
+    assert check(scenario, precision="bfloat16").fusion_stats["common_subexpressions"] == 1

@@ -11,7 +11,7 @@ from tests.kernels.helpers import launches, relative_error, values_and_gradients
 from tests.oracle import make, normal, values
 
 STEPS, LENGTHS = 5, (5, 2, 0)
-GENERAL = "map", "reduce"  # casts, joins and the biases' sums
+GENERAL = "map", "pieces", "reduce"  # casts, joins and the biases' sums
 
 
 def gru(x, h0, *weights, lengths=LENGTHS):

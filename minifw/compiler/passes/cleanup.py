@@ -27,7 +27,11 @@ class CommonSubexpressions(LatePass):
     name = "common_subexpressions"
 
     def run(self, graph: Graph) -> int:
-        count = 0
+        return len(self.merge(graph))
+
+    def merge(self, graph: Graph) -> dict[Node, Node]:
+        """Return each node that went, with the one that serves for it."""
+        originals = {}
         first: dict[Any, Node] = {}
         versions: Counter[Slot] = Counter()
         for node in graph:
@@ -42,9 +46,9 @@ class CommonSubexpressions(LatePass):
                 original = first.setdefault(key, node)
                 if original is not node and all(graph.is_private(x.slot) for x in node.writes):
                     self._merge(graph, node, original)
-                    count += 1
+                    originals[node] = original
             versions.update(place.slot for place in node.writes)
-        return count
+        return originals
 
     @staticmethod
     def _merge(graph: Graph, repeat: Node, original: Node) -> None:

@@ -146,6 +146,17 @@ class Pipeline:
             node.is_settled = True
         self.report.near_misses += (text for node, text in misses if not node.is_replaced)
 
+    def merge_saved_repeats(self, tracer: Tracer) -> None:
+        """Ahead of a backward that is left to the caller, for which saved values become results."""
+        if not self._is_on(merger := CommonSubexpressions(), tracer):
+            return
+        originals = merger.merge(tracer.graph)
+        self.report.counts[merger.name] += len(originals)
+        pairs = (zip(old.writes, new.writes, strict=True) for old, new in originals.items())
+        moved = {old.slot: new.slot for each in pairs for old, new in each}
+        for storage, slot in list(tracer.slots.items()):
+            tracer.slots[storage] = moved.get(slot, slot)
+
     def run_late(self, tracer: Tracer) -> None:
         """Tidy the whole step, backward included, until a kernel takes every node."""
         while True:
