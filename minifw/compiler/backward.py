@@ -13,6 +13,7 @@ from typing import Any
 from minifw._tensor import Tensor
 from minifw.compiler.places import Origin, Slot
 from minifw.compiler.program import Program
+from minifw.compiler.recipes import Recipes
 from minifw.compiler.tracer import Tracer
 from minifw.core import dtypes
 from minifw.core.engine import run_backward
@@ -100,7 +101,8 @@ class History:
         self._roots = {index: edge for index, edge in edges.items() if index not in self._spent}
         records = records_behind(list(self._roots.values()), start)
         self._saved = [saved for record in records for saved in record.saved_tensors()]
-        self._lent = {saved.storage: tracer.slot_of(saved.storage) for saved in self._saved}
+        self._recipes = Recipes(tracer, self._saved)
+        self._lent = self._recipes.kept
         self.slots: set[Slot] = set(self._lent.values())
 
         inner = {edge for record in records for edge in record.edges}
@@ -171,5 +173,6 @@ class History:
         roots = [(edge, grad) for edge, grad in pairs if grad is not None]
         wanted = {edge for edge, need in zip(self._exits, needs, strict=True) if need}
         stop = {record for record, _ in self._exits}
-        found = run_backward(roots, wanted, retain_graph=True, stop=stop)
+        with self._recipes.applied():
+            found = run_backward(roots, wanted, retain_graph=True, stop=stop)
         return [found[edge].detach() if edge in found else None for edge in self._exits]

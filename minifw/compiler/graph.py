@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -158,6 +158,16 @@ class Graph:
                     found.add(reader)
                     unvisited.append(reader)
         return sorted(found.difference(nodes), key=lambda node: node.position)
+
+    def following(self, is_start: Callable[[Node], bool], steps: int) -> set[Node]:
+        """The starts, and the nodes that their results reach in so many steps."""
+        found = latest = set(filter(is_start, self._nodes))
+        for _ in range(steps):
+            latest = {
+                x for node in latest for y in node.writes for x in self.readers[y.slot]
+            } - found
+            found = found | latest
+        return found
 
     def can_wait(self, nodes: Iterable[Node], until: Node) -> bool:
         """Whether they would compute the same after `until`. Their readers must move with them."""

@@ -58,7 +58,7 @@ def _is_library(module: object) -> bool:
 
 
 def _array_bytes(array: Any, _: None) -> bytes:
-    return bytes(array.tobytes())
+    return np.asarray(array).tobytes()  # a subclass's own method may have side effects
 
 
 def _is_random_source(value: Any) -> bool:

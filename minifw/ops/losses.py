@@ -125,6 +125,8 @@ def _class_indices(op: str, input: Tensor, scores: Tensor, target: Tensor) -> Te
             f"{tuple(scores.shape[:-1])}, not {tuple(target.shape)}. Classes are dimension 1: "
             "for (batch, time, classes), flatten the first two dimensions of both."
         )
+    if target.numel() and not scores.shape[-1]:
+        raise IndexError(f"{op}: input {tuple(input.shape)} has no classes for a target to name.")
     if target.dtype not in (dtypes.int64, dtypes.uint8):
         raise RuntimeError(f"{op}: class indices must be int64, not {target.dtype}. Use .long().")
     return target.long().contiguous()

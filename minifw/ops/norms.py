@@ -194,7 +194,13 @@ class AddNorm(NormKernel):
         if not any(wanted):  # only h is used, and only the norm's vectors learn
             return ()
         inputs = *packed(grad, grad_h), h, weight, key, call, passed
-        return NORM_BACKWARD.all_outputs(*inputs, wanted=wanted, eps=eps, rms=rms, p=p, alpha=alpha)
+        is_plain_sum = key is None and passed is None and alpha == 1 and wanted[0] is wanted[3]
+        if is_plain_sum:  # both addends have the same gradient, so it is written once
+            wanted = (*wanted[:3], None, wanted[4])
+        found = NORM_BACKWARD.all_outputs(
+            *inputs, wanted=wanted, eps=eps, rms=rms, p=p, alpha=alpha
+        )
+        return (*found[:3], found[0], found[4]) if is_plain_sum else found
 
 
 class NormBackward(NormKernel):

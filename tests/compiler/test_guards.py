@@ -350,3 +350,13 @@ def test_a_copy_of_a_trainer_trains_its_own_model():
             yield each.compiled(randn(4, 8)), twin.model[0].weight, trainer.model[0].weight
 
     check(scenario)
+
+
+def test_a_step_may_reach_a_masked_array():
+    missing = np.ma.masked
+
+    def scenario(compile):
+        f = compile(lambda x: x + missing.ndim)
+        yield from (f(randn(3)) for _ in range(2))
+
+    check(scenario, traces=1)

@@ -92,6 +92,21 @@ def test_backward_recomputes_what_it_can(cuda):
     assert sorted(place.layout.numel for place in forward.writes) == [64, 64, 64 * 64]
 
 
+def test_a_backward_that_is_left_to_the_caller_recomputes_too(cuda):
+    def scenario(compile):
+        gain, f = randn(64, device=cuda, requires_grad=True), compile(peak_norm)
+        inputs = [randn(64, 65, device=cuda, seed=i).bfloat16().requires_grad_() for i in range(3)]
+        results = [f(x[:, 1:] * 1, gain, None) for x in inputs]
+        for x, y in zip(inputs, results, strict=True):
+            yield y, grad(y, [x, gain], y.detach())
+
+    forward = check(scenario, precision="bfloat16")._cache.recordings[0].program._steps
+    assert sorted(x.slot.nbytes for node, _ in forward for x in node.writes)[-2:] == [
+        256,
+        2 * 64 * 64,
+    ]
+
+
 def written_between(x, gain, shift):
     z = x * gain
     total = z.sum(-1, True)

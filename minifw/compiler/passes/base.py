@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -41,6 +41,10 @@ class Pass(BasePass):
         It is asked of each node, from the last to the first, so that a match is as long as can be.
         """
         raise NotImplementedError
+
+    def _possible_ends(self, graph: Graph) -> Iterable[Node]:
+        """A pass that is slow to say no narrows these down."""
+        return graph
 
 
 class LatePass(BasePass):

@@ -137,7 +137,8 @@ class Pipeline:
         misses = []
         for pattern in (x for x in self._patterns if self._is_on(x, tracer)):
             match = Match(tracer, pattern.name, watched)
-            for node in sorted(ends, key=lambda node: node.position, reverse=True):
+            possible = set(ends).intersection(pattern._possible_ends(tracer.graph))
+            for node in sorted(possible, key=lambda node: node.position, reverse=True):
                 if not node.is_settled and node.outputs[0] and pattern.rewrite(node, match):
                     self.report.counts[pattern.name] += 1
             ends += match._added
@@ -156,6 +157,13 @@ class Pipeline:
         moved = {old.slot: new.slot for each in pairs for old, new in each}
         for storage, slot in list(tracer.slots.items()):
             tracer.slots[storage] = moved.get(slot, slot)
+
+    def recomputes(self, tracer: Tracer) -> bool:
+        return self._is_on(Recomputation(), tracer)
+
+    def count_recomputed(self, count: int) -> None:
+        if count:
+            self.report.counts[Recomputation.name] += count
 
     def run_late(self, tracer: Tracer) -> None:
         """Tidy the whole step, backward included, until a kernel takes every node."""

@@ -16,37 +16,41 @@ from minifw.ops.elementwise import Elementwise
 from minifw.ops.matmul import MATMUL, PRODUCT_MAP
 
 
-def _large_reads(node: Node) -> set[Place]:
-    size = node.outputs[0].layout.numel
-    return {x for x in node.reads if x.layout.numel == size and not x.layout.is_expanded}
+def cheap_source(graph: Graph, node: Node) -> Place | None:
+    """The one tensor of its size behind a value that only kernels of formulas read."""
+    if not (isinstance(node.op, Elementwise) and graph.is_pure(node)):
+        return None
+    (made,) = node.writes
+    sources = {
+        x for x in node.reads if x.layout.numel == made.layout.numel and not x.layout.is_expanded
+    }
+    is_fusable = all(
+        isinstance(x.op, Elementwise) or fold_direction(x) for x in graph.readers[made.slot]
+    )
+    return (
+        sources.pop() if len(sources) == 1 and is_fusable and graph.is_private(made.slot) else None
+    )
 
 
 class Recomputation(LatePass):
-    """For a value that only kernels of formulas read, and that one tensor of its size determines.
-
-    Those kernels then read that tensor instead.
-    """
+    """The kernels of backward read a value's `cheap_source` instead of the value."""
 
     name = "recomputation"
     _kernel = "row_group"
 
     def run(self, graph: Graph) -> int:
         # From the last, since a copy makes its own input a value that backward reads.
-        nodes = [x for x in graph if isinstance(x.op, Elementwise) and graph.is_pure(x)]
-        return sum(self._repeat(graph, node) for node in reversed(nodes))
+        return sum(self._repeat(graph, node) for node in reversed(list(graph)))
 
     @staticmethod
     def _repeat(graph: Graph, node: Node) -> bool:
-        (made,), sources = node.writes, _large_reads(node)
+        made, source = node.writes[0], cheap_source(graph, node)
         readers = graph.readers[made.slot]
         later = sorted((x for x in readers if x.phase > node.phase), key=lambda x: x.position)
-        if not (later and graph.is_private(made.slot) and len(sources) == 1):
-            return False
-        if not all(isinstance(x.op, Elementwise) or fold_direction(x) for x in readers):
+        if source is None or not later:
             return False
         if any(x.slot is made.slot and x != made for reader in later for x in reader.reads):
             return False
-        (source,) = sources
         is_kept = any(x.phase > node.phase for x in graph.readers[source.slot])
         if not (is_kept or source.layout.nbytes <= made.layout.nbytes):
             return False

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from minifw._tensor import Tensor
-from minifw.compiler.graph import Node, strong
+from minifw.compiler.graph import Graph, Node, strong
 from minifw.compiler.passes.base import Pass
 from minifw.compiler.passes.matching import Match
 from minifw.compiler.places import Place, steps_of
@@ -118,6 +118,11 @@ def _whole_of(a: Place, b: Place, interleaved: bool) -> Place | None:
 
 class Rotary(Pass):
     name = "rotary"
+
+    def _possible_ends(self, graph: Graph) -> set[Node]:
+        return graph.following(
+            lambda x: x.op is CAT or x.writes[0].layout.dtype.is_complex, DEEPEST
+        )
 
     def rewrite(self, node: Node, match: Match) -> bool:
         if node.op is MUL and node.outputs[0].layout.dtype.is_complex:

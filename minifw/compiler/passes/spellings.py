@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minifw._tensor import Tensor
-from minifw.compiler.graph import Node, strong
+from minifw.compiler.graph import Graph, Node, strong
 from minifw.compiler.passes.base import Pass
 from minifw.compiler.passes.matching import Match
 from minifw.compiler.places import Place, steps_of
@@ -34,6 +34,7 @@ ANALYTIC = {
     *(unary.NEG, unary.SQUARE, unary.CUBE, unary.SQRT, unary.RSQRT, unary.RECIPROCAL),
     *(unary.EXP, unary.TANH, unary.SIGMOID, unary.ERF),
 }
+LOGISTIC = {unary.TANH, unary.SIGMOID, unary.EXP}  # each can spell the others
 SCALES = np.array([0, 1e-24, 1e-6, 1e-3, 0.1, 1, 3, 1e3])[:, None]  # the first reveal a tiny eps
 ORDINARY = np.s_[-3:]  # the rows on which a near miss still comes close
 
@@ -183,6 +184,9 @@ def _as_norm(region: Region, match: Match) -> Norm | None:
 class NormByHand(Pass):
     name = "norm_by_hand"
 
+    def _possible_ends(self, graph: Graph) -> set[Node]:
+        return graph.following(lambda node: node.op is SUM, MOST_NODES)
+
     def rewrite(self, node: Node, match: Match) -> bool:
         regions = [x for x in _regions(match, node) if x.sums]
         if not regions or node.outputs[0].layout.shape[-1] < 3:  # too few to tell functions apart
@@ -205,12 +209,15 @@ class NormByHand(Pass):
 class ActivationByHand(Pass):
     name = "activation_by_hand"
 
+    def _possible_ends(self, graph: Graph) -> set[Node]:
+        return graph.following(lambda node: node.op in {unary.ERF, *LOGISTIC}, MOST_NODES)
+
     def rewrite(self, node: Node, match: Match) -> bool:
         regions = [x for x in _regions(match, node) if not (x.sums or x.vectors)]
         x = SCALES * np.linspace(-2.9, 3.1, 16)
         for region, name in itertools.product(reversed(regions), ("gelu_tanh", "silu", "gelu")):
             op = ACTIVATIONS[name].forward
-            curves = {unary.ERF} if name == "gelu" else {unary.TANH, unary.SIGMOID, unary.EXP}
+            curves = {unary.ERF} if name == "gelu" else LOGISTIC
             if curve := next((each for each in region.nodes if each.op in curves), None):
                 assert op.reference is not None
                 with np.errstate(over="ignore"):

@@ -54,6 +54,13 @@ template <class T, class Value, int N> INLINE void store(T* address, const Pack<
   }
 }
 
+// Have the L2 cache fetch a line. A kernel with few threads hides memory's latency this way.
+template <class T> INLINE void prefetch(const T* address) {
+#ifdef __CUDA_ARCH__
+  if constexpr (present<T>) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // Blocks take their work from the end. The product before them has just written that part, which
 // is still in the cache, and the product after them starts where they finish.
 INLINE int64 own_block() { return gridDim.x - 1 - blockIdx.x; }

@@ -75,10 +75,6 @@ template <class Shared> INLINE Shared& aligned_shared() {
   return *reinterpret_cast<Shared*>(bytes + (-shared_address(bytes) & 1023));
 }
 
-INLINE void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // A warpgroup hands registers to the others, or takes them.
 template <int COUNT> INLINE void lower_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));

@@ -30,6 +30,8 @@ struct Args {
   float64 alpha;
 };
 
+constexpr bool PREFETCHES = sizeof(H) == 2;  // a float32 row already keeps enough bytes under way
+
 KERNEL(THREADS, BLOCKS_PER_MULTIPROCESSOR) {
   const Dropout<Value, DROPS> dropout(args.dropout);
   Values weight_sums[PACKS] = {}, shift_sums[PACKS] = {}, bias_sums[PACKS] = {};
@@ -50,6 +52,11 @@ KERNEL(THREADS, BLOCKS_PER_MULTIPROCESSOR) {
         total[pack] = load<Value, VECTOR>(args.grad_h + start + column_of(pack));
         passed[pack] = load<bool, VECTOR>(args.passed + start + column_of(pack));
       }
+    if (const int64 next = row - step; PREFETCHES && next >= 0) {
+      args.h.expect(next);
+      prefetch_row(args.grad + next * WIDTH, WIDTH);
+      prefetch_row(args.grad_h + next * WIDTH, WIDTH);
+    }
     const Value inverse_deviation = normalise(n, args.eps);
 
     Value sum = 0, projection = 0;

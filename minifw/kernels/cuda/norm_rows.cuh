@@ -38,6 +38,7 @@ template <class T, int COUNT = TABLES> struct Rows {
     }
   };
 
+  INLINE void expect(int64) const {}
   INLINE Row row(int64 index, bool active) const {
     Row found = {};
     Index offsets[COUNT];
@@ -56,6 +57,7 @@ template <class T, int COUNT = TABLES> struct Rows {
 template <class T> struct Rows<T, 0> {
   T* start;
 
+  INLINE void expect(int64 index) const { prefetch_row(start + index * WIDTH, WIDTH); }
   INLINE Rows row(int64 index, bool) const { return {start + index * WIDTH}; }
   INLINE Values read(int column) const { return load<Value, VECTOR>(start + column); }
   INLINE void write(int column, const Values& values) const { store(start + column, values); }

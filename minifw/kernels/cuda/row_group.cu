@@ -32,6 +32,9 @@ INLINE bool in_row(int pack) {
 #define EACH_ELEMENT EACH_PACK_IN_ROW EACH(lane, VECTOR)
 #define AT(T, operand) (static_cast<T*>(args.operands[operand].pointer) + offsets[operand])
 
+#define EXPECT(T, operand) \
+  if (has_next) prefetch_row(static_cast<T*>(args.operands[operand].pointer) + next[operand], WIDTH)
+
 template <class T> INLINE void read(Row<T>& row, const T* start, int64 step) {
   EACH_PACK_IN_ROW row[pack] = load<T, VECTOR>(start + column_of(pack) * (VECTOR > 1 ? 1 : step));
 }
@@ -61,6 +64,9 @@ KERNEL(THREADS) {
     const bool active = row >= 0;
     Index offsets[OPERANDS];
     args.strides.locate(active ? row : 0, offsets);
+    const bool has_next = row >= stride;
+    Index next[OPERANDS];
+    args.strides.locate(has_next ? row - stride : 0, next);
     STEPS
   }
   FINISH

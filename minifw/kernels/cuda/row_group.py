@@ -52,6 +52,8 @@ class Code:
             self._varies.add(i)
             name = operand.dtype.name
             self.steps.append(f"Row<{name}> r{i}; read(r{i}, AT({name}, {i}), args.steps[{i}]);")
+            if operand.strides[-1] == 1 and any(operand.strides[:-1]):
+                self.steps.append(f"EXPECT({name}, {i});")
 
     def _element(self, source: int) -> str:
         return f"r{source}[pack][lane]" if source in self._varies else f"v{source}"

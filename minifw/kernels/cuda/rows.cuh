@@ -7,6 +7,13 @@ INLINE int row_lane() { return threadIdx.x % ROW_THREADS; }
 INLINE int row_in_block() { return threadIdx.x / ROW_THREADS; }
 INLINE int64 own_row() { return own_block() * ROWS_PER_BLOCK + row_in_block(); }
 
+// The row's threads prefetch it between them.
+template <class T> INLINE void prefetch_row(const T* start, int width) {
+  constexpr int LINE = 128 / sizeof(T);
+  for (int column = row_lane() * LINE; column < width; column += ROW_THREADS * LINE)
+    prefetch(start + column);
+}
+
 // Combine a value across the row's threads, in a fixed order. Every thread of the block must call.
 template <class T, class Combine> INLINE T across_row(T value, Combine combine) {
   EACH(step, 5) {

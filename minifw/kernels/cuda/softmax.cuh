@@ -20,6 +20,14 @@ struct Statistics {
   Value sum;    // the sum of x
 };
 
+// A row that FITS stays in registers, in this many accesses a thread, whatever its length.
+constexpr int HELD = 32 / VECTOR;
+
+INLINE int held_column(int pack) { return (pack * ROW_THREADS + row_lane()) * VECTOR; }
+#define EACH_HELD(pack, width) \
+  EACH(pack, HELD)             \
+    if (held_column(pack) < (width))
+
 // One pass: the running total is rescaled whenever the peak rises.
 template <class T> INLINE Statistics row_statistics(const T* row, int64 width) {
   // While every element so far is -inf, shifting by the peak would make NaN.

@@ -11,7 +11,8 @@ from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.shaping import THREADS, WARP, value_type, vector_width
 from minifw.kernels.shaping import ceil_div, tensors_of
 
-WIDEST_FOR_A_WARP = 1024
+HELD = 32  # elements that a thread can keep in registers
+WIDEST_FOR_A_WARP = WARP * HELD
 LONG_ROW_BYTES, LONG_ROW_THREADS = 24 << 10, 512
 CACHED_BYTES = 200 << 10  # per multiprocessor: about half its share of the L2 cache
 
@@ -52,14 +53,20 @@ def _plan(
     return Plan(lambda arguments: kernel(blocks, *arguments[:-1], rows, width, *steps, *fields))
 
 
+def _fits(x: Layout) -> bool:
+    return x.shape[-1] <= THREADS * HELD
+
+
 def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
     (x,), (out,), log = signature.inputs, signature.outputs, signature.settings["log"]
-    return _plan(backend, signature, "softmax_forward", x, X=x, Out=out, LOG=log)
+    return _plan(backend, signature, "softmax_forward", x, X=x, Out=out, LOG=log, FITS=_fits(x))
 
 
 def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
     (grad, y), (out,), log = signature.inputs, signature.outputs, signature.settings["log"]
-    return _plan(backend, signature, "softmax_backward", y, Grad=grad, Y=y, Out=out, LOG=log)
+    return _plan(
+        backend, signature, "softmax_backward", y, Grad=grad, Y=y, Out=out, LOG=log, FITS=_fits(y)
+    )
 
 
 def _loss_fields(backend: CudaBackend, signature: Signature) -> tuple[Any, ...]:
