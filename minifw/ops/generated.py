@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from minifw.core.op import Op
@@ -13,6 +14,21 @@ if TYPE_CHECKING:
 
 class RowGroup(Op):
     """A `formula` with folds, over operands that broadcast to `shape`."""
+
+
+class ProductMap(Op):
+    """A `formula` whose first input is a @ b. It is made only where a kernel takes it."""
+
+    def overwritable(self, count: int) -> Sequence[int]:
+        return range(2, count)
+
+
+class TwinProductMap(Op):
+    """Likewise, and the formula's second input is a @ twin. That matrix is the last input."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernel = "product_map"
 
 
 class CrossEntropyWithGradient(Op):
@@ -31,4 +47,5 @@ class CrossEntropyWithGradient(Op):
         return CROSS_ENTROPY_BACKWARD(grad, logits, target, log_total, **settings), losses
 
 
+PRODUCT_MAP, TWIN_PRODUCT_MAP = ProductMap(), TwinProductMap()
 ROW_GROUP, CROSS_ENTROPY_WITH_GRADIENT = RowGroup(), CrossEntropyWithGradient()

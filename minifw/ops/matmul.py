@@ -74,15 +74,6 @@ class Matmul(Op):
         return grad
 
 
-class ProductMap(Op):
-    """An elementwise formula whose first input is a @ b. Only the compiler makes these, and only
-    where a kernel takes them.
-    """
-
-    def overwritable(self, count: int) -> Sequence[int]:
-        return range(2, count)
-
-
 class Linear(Op):
     """The history of an eager `linear`: one record for its casts, its transpose and its product.
 
@@ -108,7 +99,7 @@ class Linear(Op):
         return grad
 
 
-MATMUL, PRODUCT_MAP, LINEAR = Matmul(), ProductMap(), Linear()
+MATMUL, LINEAR = Matmul(), Linear()
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -85,13 +85,12 @@ def test_a_padded_product_is_the_plain_one(inner, columns, device, pad_small_pro
 
     def step():
         out = minifw.nn.functional.linear(*leaves)
-        assert out.is_contiguous()
         return [out.detach(), *minifw.autograd.grad(out, leaves, upstream)]
 
     plain = step()
     pad_small_products()
     for padded in (step(), minifw.compile(step)()):
-        assert all(map(minifw.equal, padded, plain))
+        assert all(map(minifw.equal, padded, plain)) and padded[0].is_contiguous()
 
 
 def test_a_size_may_be_given_by_keyword():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
 
 from minifw.compiler.graph import Graph, Node
 from minifw.compiler.passes.base import LatePass
@@ -12,7 +14,8 @@ from minifw.core import dtypes
 from minifw.core.formula import Along, Fold, Formula, Operand, Step
 from minifw.ops.activations import ACTIVATIONS
 from minifw.ops.dropout import BIAS_ACT_DROPOUT, EPILOGUE_BACKWARD
-from minifw.ops.matmul import MATMUL, PRODUCT_MAP
+from minifw.ops.generated import PRODUCT_MAP, TWIN_PRODUCT_MAP
+from minifw.ops.matmul import MATMUL
 
 
 def _float32_step(expression: str, **sources: int) -> Step:
@@ -38,27 +41,51 @@ def _as_work(node: Node) -> Work | None:
     return Work(Formula((*steps, bias_gradient), (4, 5)), node.inputs[:3], node.outputs)
 
 
-def _fused(graph: Graph, product: Node, node: Node, work: Work) -> Node | None:
-    """The product, delayed until `node`, if nothing needs it sooner and a kernel takes both."""
-    (made,), readers = product.writes, graph.readers[product.writes[0].slot] - {node}
-    if any(x.slot is made.slot and x != made for x in node.reads):
-        return None
-    if not can_wait(graph, product, node):
-        return None
+def _choices(graph: Graph, node: Node) -> Iterator[Sequence[Node]]:
+    """The products that could be delayed until `node`: twins that share their left side first."""
+    producers = dict.fromkeys(graph.producer(place.slot) for place in reversed(node.reads))
+    products = [
+        x
+        for x in producers
+        if x and x.op is MATMUL and x.inputs[2] is None and can_wait(graph, x, node)
+        if all(y == x.outputs[0] for y in node.reads if y.slot is x.outputs[0].slot)
+    ]
+    for one, other in itertools.combinations(products, 2):
+        layouts = ([x.layout for x in each.reads + each.writes] for each in (one, other))
+        if one.inputs[0] == other.inputs[0] and next(layouts) == next(layouts):
+            yield one, other
+    yield from ([product] for product in products)
+
+
+def _fused(graph: Graph, products: Sequence[Node], node: Node, work: Work) -> Node | None:
+    """One node for all, if a kernel takes it."""
+    made = [product.outputs[0] for product in products]
     matrices = work.outputs[:1] if node.op is EPILOGUE_BACKWARD else work.outputs
-    if any(graph.producer(x.slot) is not node or x.layout != made.layout for x in matrices):
+    if any(graph.producer(x.slot) is not node or x.layout != made[0].layout for x in matrices):
         return None
 
-    # In the formula, the first input stands for the product.
-    inputs, sources = list(product.reads), []
+    # In the formula, the products take the numbers of the first two inputs.
+    inputs, sources = list(products[0].reads), []
     for value in work.inputs:
-        sources.append(0 if value == made else len(inputs))
-        inputs += [] if value == made else [value]
-    formula, outputs = renumbered(work.formula, sources, len(inputs)), list(work.outputs)
-    if readers or not graph.is_private(made.slot):
-        formula, outputs = formula._replace(outputs=(*formula.outputs, 0)), [*outputs, made]
+        sources.append(made.index(value) if value in made else len(inputs))
+        inputs += [] if value in made else [value]
+    inputs += (twin.inputs[1] for twin in products[1:])
+    formula = renumbered(work.formula, sources, len(inputs))
+    kept = {
+        number: x
+        for number, x in enumerate(made)
+        if graph.readers[x.slot] - {node} or not graph.is_private(x.slot)
+    }
+    has_twin = len(products) == 2
     fused = dataclasses.replace(
-        node, op=PRODUCT_MAP, inputs=inputs, outputs=outputs, settings={"formula": formula}
+        node,
+        op=TWIN_PRODUCT_MAP if has_twin else PRODUCT_MAP,
+        inputs=inputs,
+        outputs=[*work.outputs, *kept.values()],
+        settings={
+            "formula": formula._replace(outputs=(*formula.outputs, *kept)),
+            "has_twin": has_twin,
+        },
     )
     try:
         fused.plan()
@@ -72,16 +99,14 @@ class ProductEpilogues(LatePass):
     _kernel = "product_map"
 
     def run(self, graph: Graph) -> int:
-        count = 0
-        for node in graph:
-            if work := _as_work(node):
-                producers = filter(None, (graph.producer(place.slot) for place in node.reads))
-                products = [x for x in producers if x.op is MATMUL and x.inputs[2] is None]
-                for product in reversed(products):
-                    if fused := _fused(graph, product, node, work):
-                        graph.remove(product)
-                        graph.remove(node)
-                        graph.add(fused)
-                        count += 1
-                        break
-        return count
+        return sum(self._fuse(graph, node, work) for node in graph if (work := _as_work(node)))
+
+    @staticmethod
+    def _fuse(graph: Graph, node: Node, work: Work) -> bool:
+        for products in _choices(graph, node):
+            if fused := _fused(graph, products, node, work):
+                for old in (*products, node):
+                    graph.remove(old)
+                graph.add(fused)
+                return True
+        return False

@@ -13,7 +13,8 @@ from minifw.compiler.passes.row_groups import fold_direction
 from minifw.compiler.places import Place, new_place
 from minifw.core.formula import Formula
 from minifw.ops.elementwise import Elementwise
-from minifw.ops.matmul import MATMUL, PRODUCT_MAP
+from minifw.ops.generated import PRODUCT_MAP
+from minifw.ops.matmul import MATMUL
 
 
 def cheap_source(graph: Graph, node: Node) -> Place | None:

@@ -10,16 +10,19 @@
 //
 // A block per multiprocessor walks over tiles, with its five warpgroups in a pipeline: one thread
 // feeds a ring of stages, two warpgroups multiply and leave the rounded tile in shared memory, and
-// two apply the formula to it.
+// two apply the formula to it. With a TWIN of b, as in a gated MLP, the right half of a tile is
+// a @ twin for the same columns, and the formula's second input.
 #include "scalar.cuh"
 #include "wgmma.cuh"
 
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, DEPTH = 64, STAGES = 3;
 constexpr int WARPGROUP = 128, TEAM = 2 * WARPGROUP, WARPS = TEAM / 32;
 constexpr int BAND = TILE_ROWS / 2, VECTOR = 8, BOX_BYTES = 64 * DEPTH * 2;
+constexpr int OUT_COLUMNS = TILE_COLUMNS / (1 + TWIN);
+constexpr int ACROSS = OUT_COLUMNS / VECTOR, DOWN = TEAM / ACROSS;  // the formula's threads
 
 struct Args {
-  TensorMap a, b;
+  TensorMap a, b, twin;
   Word operands[OPERANDS];  // inputs, then outputs; the first two are unused
   int64 rows, columns, inner;
 };
@@ -39,11 +42,11 @@ struct Tiles {
   int across, count, depth_steps;
 
   INLINE explicit Tiles(const Args& args)
-      : across((int(args.columns) + TILE_COLUMNS - 1) / TILE_COLUMNS),
+      : across((int(args.columns) + OUT_COLUMNS - 1) / OUT_COLUMNS),
         count((int(args.rows) + TILE_ROWS - 1) / TILE_ROWS * across),
         depth_steps((int(args.inner) + DEPTH - 1) / DEPTH) {}
   INLINE int top(int tile) const { return tile / across * TILE_ROWS; }
-  INLINE int left(int tile) const { return tile % across * TILE_COLUMNS; }
+  INLINE int left(int tile) const { return tile % across * OUT_COLUMNS; }
 };
 
 #define EACH_TILE(tile, turn) \
@@ -59,9 +62,9 @@ INLINE void feed(Shared& shared, const Args& args, const Tiles& tiles) {
       full.arrive_expecting(sizeof(Stage));
       copy_box(stage.a, args.a, tiles.top(tile), step * DEPTH, full);
       EACH(box, TILE_COLUMNS / 64) {
-        const int column = tiles.left(tile) + 64 * box, depth = step * DEPTH;
-        copy_box(stage.b[box], args.b, B_BY_ROWS ? depth : column, B_BY_ROWS ? column : depth,
-                 full);
+        const int column = tiles.left(tile) + 64 * box % OUT_COLUMNS, depth = step * DEPTH;
+        copy_box(stage.b[box], 64 * box < OUT_COLUMNS ? args.b : args.twin,
+                 B_BY_ROWS ? depth : column, B_BY_ROWS ? column : depth, full);
       }
     }
 }
@@ -110,21 +113,21 @@ INLINE float value_of(const Eight& eight, int lane) {
   else return widen(Half{uint16(word >> lane % 2 * 16)});
 }
 
-// A thread's eight columns of a tile, in every WARPS-th row.
+// A thread's eight columns of a tile, in every DOWN-th row.
 struct Strip {
   const Args& args;
   int64 start;  // of its first row, in a matrix
   int column, count;
 
   INLINE Strip(const Args& args, const Tiles& tiles, int tile, int thread) : args(args) {
-    const int row = tiles.top(tile) + thread / 32;
-    column = tiles.left(tile) + thread % 32 * VECTOR;
+    const int row = tiles.top(tile) + thread / ACROSS;
+    column = tiles.left(tile) + thread % ACROSS * VECTOR;
     start = row * args.columns + column;
-    count = column < args.columns ? (int(args.rows) - row + WARPS - 1) / WARPS : 0;
-    count = minimum(count, TILE_ROWS / WARPS);
+    count = column < args.columns ? (int(args.rows) - row + DOWN - 1) / DOWN : 0;
+    count = minimum(count, TILE_ROWS / DOWN);
   }
   INLINE Half* at(int operand, int i) const {
-    const int64 offset = VECTORS >> operand & 1 ? column : start + i * WARPS * args.columns;
+    const int64 offset = VECTORS >> operand & 1 ? column : start + i * DOWN * args.columns;
     return static_cast<Half*>(args.operands[operand].pointer) + offset;
   }
   template <int WHICH> INLINE void read(Eight (&row)[INPUTS], int i) const {
@@ -139,7 +142,7 @@ struct Strip {
 INLINE void prefetch_band(const Args& args, const Tiles& tiles, int tile, int band, int thread) {
   const int row = tiles.top(tile) + band * BAND + thread / 4;
   const int column = tiles.left(tile) + thread % 4 * 64;
-  if (row >= args.rows || column >= args.columns) return;
+  if (row >= args.rows || column >= args.columns || thread % 4 * 64 >= OUT_COLUMNS) return;
   EACH(operand, INPUTS) {
     if (MATRICES >> operand & 1)
       prefetch(static_cast<Half*>(args.operands[operand].pointer) + row * args.columns + column);
@@ -148,7 +151,7 @@ INLINE void prefetch_band(const Args& args, const Tiles& tiles, int tile, int ba
 
 // Loads run AHEAD rows in front of their use: these few threads could not hide them otherwise.
 INLINE void apply_formula(Shared& shared, const Args& args, const Tiles& tiles, int thread) {
-  constexpr int BAND_STEPS = BAND / WARPS;
+  constexpr int BAND_STEPS = BAND / DOWN;
   EACH_TILE(tile, turn) {
     const Strip strip(args, tiles, tile, thread);
     Eight vectors[INPUTS], ahead[AHEAD][INPUTS];
@@ -163,11 +166,12 @@ INLINE void apply_formula(Shared& shared, const Args& args, const Tiles& tiles, 
         shared.band_full[band].wait(turn);
       }
       EACH(i, AHEAD) {
-        const int down = (first + i) * WARPS + thread / 32;
+        const Half* row = shared.product[(first + i) * DOWN + thread / ACROSS];
         Eight loaded[INPUTS];
         EACH(operand, INPUTS)
           loaded[operand] = (VECTORS >> operand & 1 ? vectors : ahead[i])[operand];
-        loaded[0] = *reinterpret_cast<Eight*>(&shared.product[down][thread % 32 * VECTOR]);
+        EACH(side, 1 + TWIN)
+          loaded[side] = reinterpret_cast<const Eight*>(row)[side * ACROSS + thread % ACROSS];
         Pack<float, VECTOR> results[OPERANDS];
         EACH(lane, VECTOR) {
           STEPS
@@ -184,7 +188,7 @@ INLINE void apply_formula(Shared& shared, const Args& args, const Tiles& tiles, 
       }
       if ((first + AHEAD) % BAND_STEPS == 0) shared.band_free[band].arrive();
     }
-    const int64 part = tiles.top(tile) / TILE_ROWS * WARPS + thread / 32;
+    const int64 part = tiles.top(tile) / TILE_ROWS * DOWN + thread / ACROSS;
     float* partial_sums = static_cast<float*>(args.operands[SUMMED].pointer) + part * args.columns;
     if (SUMMED && strip.column < args.columns) store(partial_sums + strip.column, sums);
   }

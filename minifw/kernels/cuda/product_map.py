@@ -66,7 +66,6 @@ def _steps(formula: Formula, inputs: Sequence[Any]) -> str:
         if isinstance(x, Layout)
         else number_line(i, x)
         for i, x in enumerate(inputs)
-        if i != 1
     ]
     lines += step_lines(formula, len(inputs))
     lines += (
@@ -85,6 +84,8 @@ def plan_product_map(backend: CudaBackend, signature: Signature) -> Plan | None:
     outputs = [x for i, x in enumerate(signature.outputs, len(others) + 2) if i not in summed]
     (inner, columns), rows, shape = b.shape, a.numel // b.shape[0], outputs[0].shape
     by_rows, leading = b.matrix_order() or (True, 1)
+    has_twin = signature.settings.get("has_twin", False)
+    others = others[: len(others) - has_twin]
     tensors = [x for x in others if isinstance(x, Layout)]
     tiles_down = ceil_div(rows, TILE_ROWS)
     suits = (
@@ -116,12 +117,13 @@ def plan_product_map(backend: CudaBackend, signature: Signature) -> Plan | None:
         MATRICES=_bits([x == shape for x in shapes]),
         VECTORS=_bits([x == (columns,) for x in shapes]),
         AHEAD=4 if len(tensors) < 2 and not summed else 2,  # as the registers allow
+        TWIN=has_twin,
         SUMMED=summed[0] if summed else 0,
         STEPS=_steps(formula, signature.inputs),
     )
-    sums = ColumnSums(
-        backend, dtypes.float32, tiles_down * FORMULA_WARPS, [given[i] for i in summed]
-    )
+    parts = tiles_down * FORMULA_WARPS * (1 + has_twin)
+    sums = ColumnSums(backend, dtypes.float32, parts, [given[i] for i in summed])
+    twin = len(signature.inputs) - 1 if has_twin else 1
     stored_a = Layout.dense(a.dtype, (rows, inner))
     stored_b = Layout(b.dtype, b.shape if by_rows else b.shape[::-1], (leading, 1))
 
@@ -129,8 +131,8 @@ def plan_product_map(backend: CudaBackend, signature: Signature) -> Plan | None:
         *words, workspace = arguments
         words = [workspace if i in summed else word for i, word in enumerate(words)]
         map_a = runtime.tensor_map(stored_a, TILE_ROWS, arguments[0])
-        map_b = runtime.tensor_map(stored_b, BOX, arguments[1])
-        kernel(runtime.multiprocessors, *map_a, *map_b, *words, rows, columns, inner)
+        map_b, map_twin = (runtime.tensor_map(stored_b, BOX, arguments[i]) for i in (1, twin))
+        kernel(runtime.multiprocessors, *map_a, *map_b, *map_twin, *words, rows, columns, inner)
         sums.finish(workspace, [arguments[i] for i in summed])
 
     return Plan(launch, sums.workspace, 1 + sums.kernels)
