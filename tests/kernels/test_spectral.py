@@ -69,11 +69,12 @@ def test_gradcheck_runs_the_kernels(cuda):
             TO_CHANNELS_LAST,
             1,
         ),
+        ([(2, 72, 5, 20), (2, 4, 2, 4), (2, 1100, 1, 4)], TO_CHANNELS_LAST, 1),
         ([(2, 3, 40, 48), (2, 5, 2, 8)], (0, 2, 1, 3), 1),
         ([(2, 2, 3, 1 + i % 3) for i in range(30)], TO_CHANNELS_LAST, 1),
         ([(2, 2, 3, 1 + i % 3) for i in range(100)], TO_CHANNELS_LAST, 3),
     ],
-    ids=["tiles", "runs", "many", "chunked"],
+    ids=["tiles", "tiles of packs", "runs", "many", "chunked"],
 )
 def test_transpose_flatten_concat_is_one_kernel_each_way(cuda, shapes, dims, kernels):
     arrays = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]

@@ -4,9 +4,9 @@
 // Writes  a target per piece, with any strides; no target overlaps anything else
 //
 // The pieces travel in the kernel's arguments, so nothing is uploaded and a graph can replay it.
-// A block takes one TILE of one piece. Without TRANSPOSES, that is a run of packs of VECTOR
-// elements. With it, the source is dense along the second last dimension and the target along the
-// last, and the tile is a rectangle of those two that turns in shared memory: both sides coalesce.
+// A block takes one TILE of one piece, in packs of VECTOR elements. Without TRANSPOSES, that is a
+// run of packs. With it, the source is dense along the second last dimension and the target along
+// the last, and the tile is a rectangle of those two that turns in shared memory: both coalesce.
 #include "strided.cuh"
 
 struct Piece {
@@ -36,13 +36,14 @@ INLINE void copy_run(const Piece& piece, Index tile, const T* source, T* target)
     if (first + turn * THREADS < Index(piece.count)) store(target + offsets[turn][1], held[turn]);
 }
 
-INLINE int padded(int place) { return place + place / 32; }  // spreads a column over the banks
+// Spreads a column over the banks, and also every fourth or eighth element of one.
+constexpr uint32 padded(uint32 place) { return place + place / 32 + place / 256; }
 
 INLINE void copy_rectangle(const Piece& piece, Index tile, const T* source, T* target) {
-  __shared__ T turning[TILE + TILE / 32];
+  __shared__ T turning[padded(TILE * VECTOR)];
   constexpr int ROW = RANK - 2, COLUMN = RANK - 1;
   const auto& steps = piece.strides.steps;
-  const int column_shift = piece.column_shift, row_shift = TILE_SHIFT - column_shift;
+  const int column_shift = piece.column_shift, row_shift = AREA_SHIFT - column_shift;
   const Index rows = piece.strides.sizes[ROW], columns = piece.strides.sizes[COLUMN];
   const Index down = ((rows - 1) >> row_shift) + 1, across = ((columns - 1) >> column_shift) + 1;
   const Index left = tile % across << column_shift, top = tile / across % down << row_shift;
@@ -52,18 +53,25 @@ INLINE void copy_rectangle(const Piece& piece, Index tile, const T* source, T* t
     return corner[side] + row * Index(steps[side][ROW]) + column * Index(steps[side][COLUMN]);
   };
 
+  Pack<T, VECTOR> held[TURNS] = {};  // all loads are in flight before the first is waited for
   EACH(turn, TURNS) {
-    const int place = turn * THREADS + threadIdx.x;
+    const int place = (turn * THREADS + threadIdx.x) * VECTOR;
     const int row = place & ((1 << row_shift) - 1), column = place >> row_shift;
     if (top + row < rows && left + column < columns)
-      turning[padded((row << column_shift) + column)] = source[offset(0, row, column)];
+      held[turn] = load<T, VECTOR>(source + offset(0, row, column));
+  }
+  EACH(turn, TURNS) {
+    const int place = (turn * THREADS + threadIdx.x) * VECTOR;
+    const int row = place & ((1 << row_shift) - 1), column = place >> row_shift;
+    EACH(i, VECTOR) turning[padded(((row + i) << column_shift) + column)] = held[turn][i];
   }
   __syncthreads();
   EACH(turn, TURNS) {
-    const int place = turn * THREADS + threadIdx.x;
+    const int place = (turn * THREADS + threadIdx.x) * VECTOR;
     const int row = place >> column_shift, column = place & ((1 << column_shift) - 1);
+    EACH(i, VECTOR) held[turn][i] = turning[padded(place) + i];
     if (top + row < rows && left + column < columns)
-      target[offset(1, row, column)] = turning[padded(place)];
+      store(target + offset(1, row, column), held[turn]);
   }
 }
 

@@ -17,7 +17,8 @@ from minifw.kernels.shaping import ceil_div, tensors_of
 
 ARGUMENT_WORDS = 512  # 4 KB
 FEW_PIECES = 8  # a short list gets a kernel of its own, whose arguments are quicker to pack
-RUN_SHIFT, RECTANGLE_SHIFT = 10, 11  # log2 of a tile's packs, or of its elements
+TILE = 1024  # packs
+SMALLEST_AREA = 2048  # elements of a tile that transposes
 USUAL_COLUMN_SHIFT = 6
 
 
@@ -56,24 +57,36 @@ def _as_run(piece: Piece, vector: int) -> tuple[list[Dimension], int, int]:
     """The kernel's dimensions, the number of tiles, and the column shift."""
     *outer, (size, source_step, target_step) = piece.dims
     packs = Dimension(size // vector, source_step * vector, target_step * vector)
-    return [*outer, packs], ceil_div(piece.numel // vector, 1 << RUN_SHIFT), 0
+    return [*outer, packs], ceil_div(piece.numel // vector, TILE), 0
+
+
+def _area_shift(vector: int) -> int:
+    return max(TILE * vector, SMALLEST_AREA).bit_length() - 1
+
+
+def _rows_and_columns_last(piece: Piece) -> Piece:
+    *outer, columns = piece.dims
+    rows = outer.pop(-1 if piece.dense_dim is None else piece.dense_dim)
+    return piece._replace(dims=[*outer, rows, columns])
 
 
 def _as_rectangles(piece: Piece, vector: int) -> tuple[list[Dimension], int, int]:
     """Like `_as_run`. A tile is long and thin if the piece is."""
-    *outer, columns = piece.dims
-    rows = outer.pop(-1 if piece.dense_dim is None else piece.dense_dim)
+    *outer, rows, columns = piece.dims
     row_bits, column_bits = ((dim.size - 1).bit_length() for dim in (rows, columns))
-    shift = min(column_bits, max(USUAL_COLUMN_SHIFT, RECTANGLE_SHIFT - row_bits))
-    tiles = ceil_div(rows.size, 1 << RECTANGLE_SHIFT - shift) * ceil_div(columns.size, 1 << shift)
-    return [*outer, rows, columns], tiles * math.prod(dim.size for dim in outer), shift
+    area_shift = _area_shift(vector)
+    shift = min(column_bits, max(USUAL_COLUMN_SHIFT, area_shift - row_bits))
+    tiles = ceil_div(rows.size, 1 << area_shift - shift) * ceil_div(columns.size, 1 << shift)
+    return piece.dims, tiles * math.prod(dim.size for dim in outer), shift
 
 
-def _vector(pieces: Sequence[Piece], aligned: bool, itemsize: int) -> int:
+def _vector(pieces: Sequence[Piece], aligned: bool, itemsize: int, transposes: bool) -> int:
     multiples = [offset for piece in pieces for _, offset in piece.ends]
-    for *outer, last in (piece.dims for piece in pieces):
-        aligned &= last.source_step == last.target_step == 1
-        multiples += [last.size, *(step for _, *steps in outer for step in steps)]
+    for piece in pieces:
+        sizes, *sides = map(list, zip(*piece.dims, strict=True))
+        for steps, packed_dim in zip(sides, (-2 if transposes else -1, -1), strict=True):
+            aligned &= steps.pop(packed_dim) == 1
+            multiples += [sizes[packed_dim], *steps]
     return vector_width(aligned, itemsize, multiples)
 
 
@@ -87,8 +100,9 @@ def _plan(backend: CudaBackend, signature: Signature, pieces: Sequence[Piece]) -
     capacity = FEW_PIECES if len(pieces) <= FEW_PIECES else ARGUMENT_WORDS
     capacity = min(capacity, ARGUMENT_WORDS // (2 + piece_words))
     transposes = max(pieces, key=lambda piece: piece.numel).dense_dim is not None
-    vector = 1 if transposes else _vector(pieces, signature.aligned, element.itemsize)
-    tile_shift = RECTANGLE_SHIFT if transposes else RUN_SHIFT
+    if transposes:
+        pieces = list(map(_rows_and_columns_last, pieces))
+    vector = _vector(pieces, signature.aligned, element.itemsize, transposes)
     kernel = Kernel(
         backend,
         "pieces",
@@ -99,8 +113,8 @@ def _plan(backend: CudaBackend, signature: Signature, pieces: Sequence[Piece]) -
         CAPACITY=capacity,
         TRANSPOSES=transposes,
         VECTOR=vector,
-        TILE=1 << tile_shift,
-        TILE_SHIFT=tile_shift,
+        TILE=(1 << _area_shift(vector)) // vector if transposes else TILE,
+        AREA_SHIFT=_area_shift(vector),
     )
 
     batches = []
