@@ -14,6 +14,7 @@ from minifw.core import dtypes
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout, Shape
 from minifw.core.op import Op
+from minifw.ops.creation import arange
 from minifw.ops.windows import (
     Axis,
     Sizes,
@@ -43,6 +44,12 @@ class Pooling(NamedTuple):
     window: Window | None  # None: adaptive, so the windows divide up the image
     counts_padding: bool = False
     divisor: int = 0  # of an average; 0 for the window's own size
+
+    @property
+    def uniform_divisor(self) -> int | None:
+        """What an average divides by, if that is the same for every window."""
+        sizes = [np.unique(_spans(self, dim)[2]) for dim in (2, 3)]
+        return self.divisor or (np.outer(*sizes).item() if sum(map(len, sizes)) == 2 else None)
 
 
 def _spans(pooling: Pooling, dim: int) -> tuple[Array, Array, Array]:
@@ -111,61 +118,85 @@ class AveragePoolBackward(Op):
         return AVERAGE_POOL(stored_as(grad, pooling.channels_last), pooling=pooling)
 
 
-class MaxPool(Op):
-    """Each window's first largest value, or its last NaN, and that pixel's place in its plane."""
+def _places(taps: Any, rows: Any, columns: Any, pooling: Pooling) -> Any:
+    """Where in its plane each window's tap lies. For arrays or tensors of int64."""
+    assert pooling.window is not None
+    down, across = pooling.window
+    y = taps // across.size * down.dilation + (rows[:, None] * down.stride - down.padding)
+    x = taps % across.size * across.dilation + (columns * across.stride - across.padding)
+    return y * pooling.x[3] + x
 
-    outputs = ("out", "places")
-    statistics = ("places",)
+
+def _indices(taps: Tensor, pooling: Pooling) -> Tensor:
+    rows, columns = (arange(count, device=taps.device) for count in pooling.out[2:])
+    places: Tensor = _places(taps.long(), rows, columns, pooling)
+    return places.masked_fill(taps < 0, -1)
+
+
+class MaxPool(Op):
+    """Each window's first largest value, or its last NaN, and which tap that is.
+
+    Taps are numbered row by row, so most fit a byte. A window wholly in padding has -inf and -1.
+    """
+
+    outputs = ("out", "taps")
+    statistics = ("taps",)
 
     def infer(self, x: Layout, *, pooling: Pooling) -> Any:
-        place = dtypes.int32 if math.prod(x.shape[2:]) < 2**31 else dtypes.int64
-        return [image_layout(t, pooling.out, pooling.channels_last) for t in (x.dtype, place)]
+        assert pooling.window is not None
+        count = math.prod(axis.size for axis in pooling.window)
+        tap = dtypes.int8 if count <= 2**7 else dtypes.int32 if count <= 2**31 else dtypes.int64
+        return [image_layout(t, pooling.out, pooling.channels_last) for t in (x.dtype, tap)]
 
     def reference(self, x: Array, *, pooling: Pooling) -> Any:
         assert pooling.window is not None
         largest = np.full_like(x, -np.inf, shape=pooling.out)
-        places = np.full_like(largest, -1, np.int64)
-        pixels = np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:])
-        taps = (
+        taps = np.full_like(largest, -1, np.int64)
+        slices = (
             [_tap(axis, tap, x.shape[dim], pooling.out[dim]) for tap in range(axis.size)]
             for dim, axis in enumerate(pooling.window, 2)
         )
-        for (rows, down), (columns, across) in itertools.product(*taps):
+        for tap, ((rows, down), (columns, across)) in enumerate(itertools.product(*slices)):
             values = x[..., down, across]
-            best, place = largest[..., rows, columns], places[..., rows, columns]
-            wins = (values > best) | np.isnan(values) | (place < 0)
+            best, winner = largest[..., rows, columns], taps[..., rows, columns]
+            wins = (values > best) | np.isnan(values) | (winner < 0)
             np.maximum(best, values, out=best)
-            np.maximum(place, wins * (pixels[down, across] + 1) - 1, out=place)  # later is larger
-        return largest, places
+            np.maximum(winner, wins * (tap + 1) - 1, out=winner)  # later is larger
+        return largest, taps
 
-    def grad_x(self, grad: Tensor, places: Tensor, pooling: Pooling) -> Tensor:
-        return MAX_POOL_BACKWARD(stored_as(grad, pooling.channels_last), places, pooling=pooling)
+    def grad_x(self, grad: Tensor, taps: Tensor, pooling: Pooling) -> Tensor:
+        return MAX_POOL_BACKWARD(stored_as(grad, pooling.channels_last), taps, pooling=pooling)
 
 
 class MaxPoolBackward(Op):
-    def infer(self, upstream: Layout, places: Layout, *, pooling: Pooling) -> Layout:
+    def infer(self, upstream: Layout, taps: Layout, *, pooling: Pooling) -> Layout:
         return image_layout(upstream.dtype, pooling.x, pooling.channels_last)
 
-    def reference(self, upstream: Array, places: Array, *, pooling: Pooling) -> Any:
+    def reference(self, upstream: Array, taps: Array, *, pooling: Pooling) -> Any:
         planes, pixels = math.prod(pooling.x[:2]), math.prod(pooling.x[2:])
         starts = pixels * np.arange(planes).reshape(*pooling.x[:2], 1, 1)
-        shares = np.where(places < 0, 0, upstream)
-        flat = np.bincount((starts + places.clip(0)).ravel(), shares.ravel(), planes * pixels)
-        return flat.reshape(pooling.x)
+        rows, columns = map(np.arange, pooling.out[2:])
+        places = starts + _places(taps.astype(np.int64), rows, columns, pooling)
+        places, shares = (np.where(taps < 0, 0, each).ravel() for each in (places, upstream))
+        return np.bincount(places, shares, planes * pixels).reshape(pooling.x)
 
-    def grad_upstream(self, grad: Tensor, places: Tensor) -> Tensor:
-        chosen = grad.flatten(2).gather(2, places.flatten(2).long().clamp_min(0))
-        return chosen.view(places.shape).masked_fill(places < 0, 0)
+    def grad_upstream(self, grad: Tensor, taps: Tensor, pooling: Pooling) -> Tensor:
+        chosen = grad.flatten(2).gather(2, _indices(taps, pooling).flatten(2).clamp_min(0))
+        return chosen.view(taps.shape).masked_fill(taps < 0, 0)
 
 
 AVERAGE_POOL, AVERAGE_POOL_BACKWARD = AveragePool(), AveragePoolBackward()
 MAX_POOL, MAX_POOL_BACKWARD = MaxPool(), MaxPoolBackward()
 
 
-def _pool(op: Op, x: Tensor, plane: Shape, window: Window | None, *averaging: Any) -> Sequence[Any]:
+def _pooling(x: Tensor, plane: Shape, window: Window | None, *averaging: Any) -> Pooling:
     channels_last = prefers_channels_last(x._layout)
-    pooling = Pooling(tuple(x.shape), (*x.shape[:2], *plane), channels_last, window, *averaging)
-    return op.all_outputs(stored_as(x, channels_last), pooling=pooling)
+    return Pooling(tuple(x.shape), (*x.shape[:2], *plane), channels_last, window, *averaging)
+
+
+def _average(x: Tensor, *settings: Any) -> Tensor:
+    pooling = _pooling(x, *settings)
+    return AVERAGE_POOL(stored_as(x, pooling.channels_last), pooling=pooling)
 
 
 def _window(
@@ -181,9 +212,10 @@ def _window(
 def _max_pool(rank: int, input: Tensor, sizes: Any, ceil_mode: bool, return_indices: bool) -> Any:
     op = f"max_pool{rank}d"
     x, window = as_images(op, input, rank), _window(op, rank, *sizes)
-    out, places = _pool(MAX_POOL, x, output_plane(op, x.shape[2:], window, ceil_mode), window)
+    pooling = _pooling(x, output_plane(op, x.shape[2:], window, ceil_mode), window)
+    out, taps = MAX_POOL.all_outputs(stored_as(x, pooling.channels_last), pooling=pooling)
     result = like_input(out, input, rank)
-    return (result, like_input(places.long(), input, rank)) if return_indices else result
+    return (result, like_input(_indices(taps, pooling), input, rank)) if return_indices else result
 
 
 def max_pool1d(
@@ -207,7 +239,10 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """The largest value of each window. Padding never wins. The stride defaults to the size."""
+    """The largest value of each window. Padding never wins. The stride defaults to the size.
+
+    A dilated window that meets only padding gives -inf, the index -1 and no gradient.
+    """
     return _max_pool(2, input, (kernel_size, stride, padding, dilation), ceil_mode, return_indices)
 
 
@@ -215,7 +250,7 @@ def _avg_pool(rank: int, input: Tensor, sizes: Any, ceil_mode: bool, *averaging:
     op = f"avg_pool{rank}d"
     x, window = as_images(op, input, rank), _window(op, rank, *sizes)
     plane = output_plane(op, x.shape[2:], window, ceil_mode)
-    return like_input(_pool(AVERAGE_POOL, x, plane, window, *averaging)[0], input, rank)
+    return like_input(_average(x, plane, window, *averaging), input, rank)
 
 
 def avg_pool1d(
@@ -257,7 +292,7 @@ def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
     plane = (1,) * (2 - rank) + per_dimension(op, "output_size", output_size, rank, least=1)
     if plane == (1, 1) and math.prod(x.shape[2:]) > LARGEST_POOLED_PLANE:
         return like_input(x.mean((2, 3), True), input, rank)
-    return like_input(_pool(AVERAGE_POOL, x, plane, None)[0], input, rank)
+    return like_input(_average(x, plane, None), input, rank)
 
 
 def adaptive_avg_pool1d(input: Tensor, output_size: Sizes) -> Tensor:

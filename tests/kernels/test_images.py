@@ -81,6 +81,16 @@ def test_values_order_and_launches(name, shape, channels_last, cuda):
     assert check(OPS[name][0], inputs_of(name, shape), cuda, channels_last) == OPS[name][3]
 
 
+@pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d], ids=["max", "avg"])
+@pytest.mark.parametrize("dtype", [minifw.float32, minifw.float16], ids=str)
+@pytest.mark.parametrize(
+    "window", [(2, 2, 0), (3, 2, 1), (3, 1, 1), (3, 5, 1), (12, 2, 4)], ids=str
+)
+def test_pooling_moves_whole_packs_of_a_row(window, dtype, pool, cuda):
+    inputs = [minifw.randn(1, 3, 13, 32)]
+    assert check(lambda x: pool(x, *window), inputs, cuda, False, dtype) == POOLING
+
+
 @ORDERS
 @pytest.mark.parametrize("shape", [(5, 4, 3700), (2100, 5, 5), (3, 140, 2, 2, 2)], ids=str)
 def test_several_blocks_to_a_channel_and_several_tiles(shape, channels_last, cuda):

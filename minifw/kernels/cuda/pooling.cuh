@@ -1,69 +1,98 @@
-// What pooling's two kernels share: the geometry, and which pixel a thread has.
+// What pooling's two kernels share: the geometry, and which cell of the image a thread has.
 //
 // Images are (outer, height, width, inner). NCHW has outer = N * C and inner = 1, and channels last
-// has outer = N and inner = C. A thread has VECTOR neighbours along `inner`.
+// has outer = N and inner = C. One access moves VECTOR neighbours along `inner`; or, where that is
+// 1, PACK pixels or RUN windows of a row. Those lie wholly on the image or wholly off it.
+//
+// The window is a constant and loops count from the cell's corner, so for a small window they
+// unroll, and the compiler settles which pixel is which tap of which window.
 #pragma once
 
-using Values = Pack<Value, VECTOR>;
+#define UNROLL_IF_SHORT _Pragma("unroll 4")
 
-struct Range {
-  Index first, end;
+INLINE Index round_down(Index x, Index step) { return (x < 0 ? x - step + 1 : x) / step * step; }
+
+// The windows `base + j`, for j from `first` to `end`. A pixel is `depth` into window `base`.
+struct Covering {
+  Index base, first, end, depth;
 };
 
-struct Axis {
-  int64 length, places;  // of the input, and of the output
-  int64 size, stride, padding, dilation;
+template <Index SIZE, Index STRIDE, Index PADDING, Index DILATION, Index CELL> struct Axis {
+  static constexpr Index size = SIZE, stride = STRIDE, padding = PADDING, dilation = DILATION;
+  static constexpr Index cell = CELL;  // a thread's windows in forward, and its pixels in backward
+  static constexpr Index SPAN = (SIZE - 1) * DILATION + 1;
+  int64 length, places, cells;  // of the input, of the output, and of the threads
 
-  INLINE Index step() const { return MAX ? Index(dilation) : 1; }
-  INLINE Index start(Index place) const { return place * Index(stride) - Index(padding); }
-  INLINE Index span() const { return Index(size - 1) * step() + 1; }
-
-  // The pixels of the image that a window has.
-  INLINE Range window(Index place) const {
-    if (ADAPTIVE)
-      return {Index(place * length / places), Index(((place + 1) * length + places - 1) / places)};
-    const Index first = start(place), end = first + span();
-    const Index skipped = first < 0 ? (step() - 1 - first) / step() * step() : 0;
-    return {first + skipped, end < length ? end : Index(length)};
+  INLINE bool has_pixel(Index pixel) const { return 0 <= pixel && pixel < Index(length); }
+  INLINE bool has_window(Index place) const { return 0 <= place && place < Index(places); }
+  INLINE bool is_tap(Index depth) const {
+    return ADAPTIVE || (0 <= depth && depth < SPAN && depth % DILATION == 0);
   }
 
-  // The windows whose span has this pixel.
-  INLINE Range covering(Index pixel) const {
+  INLINE Index start(Index place) const {
+    return ADAPTIVE ? place * length / places : place * STRIDE - PADDING;
+  }
+  INLINE Index span(Index place) const {
+    return ADAPTIVE ? ((place + 1) * length + places - 1) / places - start(place) : SPAN;
+  }
+
+  // The windows whose span meets `count` pixels from `offset` on in a cell. Some may not exist.
+  INLINE Covering covering(Index own, Index offset, Index count) const {
     if (ADAPTIVE)
-      return {Index(pixel * places / length), Index(((pixel + 1) * places + length - 1) / length)};
-    const Index padded = pixel + Index(padding), end = padded / Index(stride) + 1;
-    return {padded < span() ? 0 : (padded - span()) / Index(stride) + 1,
-            end < places ? end : Index(places)};
+      return {0, Index(own * places / length), Index(((own + 1) * places + length - 1) / length)};
+    const Index base = CELL % STRIDE ? own * CELL / STRIDE : own * (CELL / STRIDE);
+    const Index depth = (CELL % STRIDE ? own * CELL % STRIDE : 0) + offset + PADDING;
+    const Index first = round_down(depth - SPAN, STRIDE) / STRIDE + 1;
+    const Index end = (depth + count - 1) / STRIDE + 1, left = Index(places) - base;
+    if (SPAN <= 4 * STRIDE) return {base, first, end, depth};  // few enough to unroll
+    return {base, first > -base ? first : -base, end < left ? end : left, depth};
   }
 
   INLINE Index counted(Index place, bool counts_padding) const {
-    if (!counts_padding) return window(place).end - window(place).first;
-    const Index room = Index(length + padding) - start(place);
-    return room < size ? room : Index(size);
+    const Index margin = counts_padding ? PADDING : 0, limit = Index(length) + margin;
+    const Index first = start(place), end = first + span(place);
+    return (end < limit ? end : limit) - (first > -margin ? first : -margin);
   }
 };
 
-struct Pixel {
-  Index outer, row, column, inner;
+using Down = Axis<DOWN>;
+using Across = Axis<ACROSS>;
 
-  INLINE Index offset(Index y, Index x, Index height, Index width, Index depth) const {
-    return ((outer * height + y) * width + x) * depth + inner;
-  }
+struct Cell {
+  Index outer, row, column, inner;
 };
 
 struct Pooling {
-  int64 elements;  // of what the kernel writes
-  int64 inner;
-  Axis down, across;
-  int64 counts_padding, divisor;
+  int64 threads, channels;
+  Down down;
+  Across across;
+  int64 counts_padding;
+  float64 uniform_share;
 
-  INLINE Pixel locate(Index offset, Index height, Index width) const {
-    const Index pixel = offset / Index(inner), line = pixel / width, outer = line / height;
-    return {outer, line - outer * height, pixel - line * width, offset - pixel * Index(inner)};
+  INLINE Index inner() const { return CHANNELS_LAST ? channels : 1; }
+
+  INLINE Cell locate(Unsigned thread) const {
+    const Unsigned packs = Unsigned(inner()) / VECTOR, columns = across.cells, rows = down.cells;
+    const Unsigned cell = thread / packs, line = cell / columns;
+    return {Index(line / rows), Index(line % rows), Index(cell % columns),
+            Index(thread % packs * VECTOR)};
   }
 
-  INLINE Value divisor_at(Index row, Index column) const {
-    if (divisor) return divisor;
-    return down.counted(row, counts_padding) * across.counted(column, counts_padding);
+  INLINE Index pixel_at(const Cell& own, Index y, Index x) const {
+    return ((own.outer * Index(down.length) + y) * Index(across.length) + x) * inner() + own.inner;
+  }
+  INLINE Index window_at(const Cell& own, Index y, Index x) const {
+    return ((own.outer * Index(down.places) + y) * Index(across.places) + x) * inner() + own.inner;
+  }
+
+  // A tap's number, from how deep into the window it lies each way.
+  INLINE Index tap(Index dy, Index dx) const {
+    return dy / Down::dilation * Across::size + dx / Across::dilation;
+  }
+
+  // The weight of each pixel in a window's mean.
+  INLINE Value share(Index row, Index column) const {
+    if (UNIFORM) return uniform_share;
+    return 1 / Value(down.counted(row, counts_padding) * across.counted(column, counts_padding));
   }
 };
