@@ -119,6 +119,17 @@ class Graph:
         vars(node).update(fields)
         self.add(node)
 
+    def replace_if_planned(self, nodes: Iterable[Node], fused: Node) -> bool:
+        """Put an op that has no definition in the place of `nodes`, if a kernel takes it."""
+        try:
+            fused.plan()
+        except NotImplementedError:
+            return False
+        for node in nodes:
+            self.remove(node)
+        self.add(fused)
+        return True
+
     def redirect(self, nodes: Iterable[Node], old: Slot, new: Slot) -> None:
         """Make these nodes use another slot."""
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from minifw.core.layout import Layout
 from minifw.core.op import Op
+from minifw.ops.attention import ATTENTION_BACKWARD
 from minifw.ops.losses import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
 
 if TYPE_CHECKING:
@@ -31,6 +33,13 @@ class TwinProductMap(Op):
         self.kernel = "product_map"
 
 
+class RotaryAttentionBackward(Op):
+    """Attention's backward, and then `rotary` on the gradients of q and k. Its tables come last."""
+
+    def can_load(self, index: int, layout: Layout) -> bool:
+        return ATTENTION_BACKWARD.can_load(index, layout)
+
+
 class CrossEntropyWithGradient(Op):
     """Both directions in one pass, for when the losses' gradient does not depend on them."""
 
@@ -48,4 +57,5 @@ class CrossEntropyWithGradient(Op):
 
 
 PRODUCT_MAP, TWIN_PRODUCT_MAP = ProductMap(), TwinProductMap()
+ROTARY_ATTENTION_BACKWARD = RotaryAttentionBackward()
 ROW_GROUP, CROSS_ENTROPY_WITH_GRADIENT = RowGroup(), CrossEntropyWithGradient()

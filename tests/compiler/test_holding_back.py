@@ -45,6 +45,13 @@ def wide_product(x, w, via):
     return via(rows @ matrix).relu()
 
 
+def rotated_attention(x, w, via):
+    heads, table = x.repeat(40, 8).half()[None, None], w.detach().repeat(40, 4)
+    q, k = (F.rotary_embedding(each, table, table) for each in (heads, heads.sin()))
+    out = F.scaled_dot_product_attention(hooked(q, via), k, heads, scale=0.01)
+    return grad(out, heads, out.detach())[0].isfinite()  # test_rotary_attention has the values
+
+
 # Each takes two matrices, and passes the value that its pass would save through `via`.
 STEPS = {
     "dead_code": lambda x, w, via: (via(x.exp()), w + 1)[1],
@@ -55,6 +62,7 @@ STEPS = {
     "casts_into_readers": lambda x, w, via: F.layer_norm(via(x.half().float()), [8]),
     "copies_into_readers": lambda x, w, via: via(x.t().contiguous()) + 1,
     "copies_into_producers": lambda x, w, via: via(x * 3).half(),
+    "rotary_into_attention": rotated_attention,
     "slices_in_place": rotated_slice,
     "loss_with_gradient": lambda x, w, via: grad(loss_of(via(x + 1)), x),
     "chunked_head": head_gradients,
@@ -66,10 +74,11 @@ STEPS = {
 }
 NEEDS_GRADIENTS = {
     *("sums_into_products", "sums_into_norms", "gradient_sums"),
-    *("loss_with_gradient", "chunked_head", "recomputation"),
+    *("loss_with_gradient", "chunked_head", "recomputation", "rotary_into_attention"),
 }
+HOPPER_ONLY = {"product_epilogue", "rotary_into_attention"}
 NAMES = [
-    pytest.param(name, marks=[pytest.mark.gpu] if name == "product_epilogue" else [])
+    pytest.param(name, marks=[pytest.mark.gpu] if name in HOPPER_ONLY else [])
     for name in dict.fromkeys(late.name for late in LATE_PASSES)
 ]
 
@@ -115,7 +124,7 @@ def small_chunks(monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_it_fires(name, cuda):
     is_hopper = minifw.cuda.get_device_capability() == (9, 0)
-    assert bool(count(name, cuda, untouched)) == (name != "product_epilogue" or is_hopper)
+    assert bool(count(name, cuda, untouched)) == (name not in HOPPER_ONLY or is_hopper)
 
 
 @pytest.mark.parametrize("name", NAMES)

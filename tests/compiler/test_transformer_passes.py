@@ -358,6 +358,30 @@ def test_a_spelling_is_found_on_cuda(cuda, case):
     assert set(fused(trained(body, cuda).fusion_stats)) == set(names)
 
 
+def gated_layers(x, m, meddle=lambda z, tail: tail(z)):
+    return meddle(m.q(x), lambda up: F.silu(m.k(x)) * up)
+
+
+@pytest.mark.parametrize("whole_step", [True, False], ids=["step", "forward"])
+def test_a_gated_mlp_has_one_product_for_gate_and_operand(cuda, whole_step):
+    compiled = trained(gated_layers, cuda, whole_step=whole_step)
+    assert fused(compiled.fusion_stats) == {"swiglu": 1, "gated_matmul": 1}
+    assert compiled._cache.recordings[0].program.kernels["matmul"] == (3 if whole_step else 1)
+
+
+def test_gate_and_operand_stay_apart_only_if_they_must(cuda):
+    def count(meddle, **options):
+        compiled = trained(lambda x, m: gated_layers(x, m, meddle), cuda, **options)
+        return compiled.fusion_stats.get("gated_matmul", 0)
+
+    assert count(another_user) == 1  # the joint product still makes the value
+    for meddle in patterns.written_through_an_alias, patterns.hooked, patterns.detached:
+        assert count(meddle) == 0
+    assert count(patterns.moved_to("cpu"), warns="moves a tensor") == 0
+    other_input = trained(lambda x, m: F.silu(m.k(x)) * m.q(x.sin()), cuda)
+    assert fused(other_input.fusion_stats) == {"swiglu": 1}
+
+
 @pytest.mark.parametrize(
     ("case", "reason"),
     [

@@ -85,6 +85,13 @@ def use_every_kernel(backend, dtype):
     Kernel(backend, "cudnn_seed", 1)  # only cuDNN asks for this one
     long = minifw.empty(1, 1, 300, 64, dtype=dtype, device=DEVICE, requires_grad=True)
     F.scaled_dot_product_attention(long, long, long, is_causal=True).backward(long.detach())
+    table = minifw.empty(300, 32, device=DEVICE)
+
+    def rotated(x):
+        q, k = (F.rotary_embedding(each, table, table) for each in (x, x.sin()))
+        return minifw.autograd.grad(F.scaled_dot_product_attention(q, k, x), x, x.detach())
+
+    minifw.compile(rotated)(long)
     for use in USES:
         use(backend, dtype)
 

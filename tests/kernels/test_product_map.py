@@ -14,11 +14,18 @@ def swiglu_by_rows(x, w, gate, bias):
     return F.silu(x @ gate.t().contiguous()) * (x @ w.t().contiguous()) + bias.detach()
 
 
+def packed_swiglu(x, w, gate, _):
+    up, gates = F.linear(x, minifw.cat([w, gate])).chunk(2, -1)
+    return F.silu(gates) * up
+
+
 BLOCKS = {  # each with whether backward works the activation out again
     "gelu": (lambda x, w, _, bias: F.gelu(F.linear(x, w), "tanh"), True),
     "biased relu": (lambda x, w, _, bias: F.relu(F.linear(x, w, bias)), True),
     "swiglu": (lambda x, w, gate, _: F.silu(F.linear(x, gate)) * F.linear(x, w), False),
     "swiglu by rows": (swiglu_by_rows, False),
+    "swiglu of one layer": (packed_swiglu, False),
+    "geglu": (lambda x, w, gate, _: F.gelu(F.linear(x, gate), "tanh") * F.linear(x, w), True),
     "a number and a row": (lambda x, w, _, bias: (F.linear(x, w) * bias * 0.25).tanh(), False),
 }
 
@@ -49,5 +56,5 @@ def test_it_gives_what_separate_kernels_give_in_float32(name, rows, inner, colum
         assert max(map(relative_error, compiled(), expected)) < 2**-8
     on_hopper = minifw.cuda.get_device_capability() == (9, 0)
     assert compiled.fusion_stats["product_epilogue"] == 2 * on_hopper
-    assert ("twin_product_map" in compiled.explain()) == (name.startswith("swiglu") and on_hopper)
+    assert ("twin_product_map" in compiled.explain()) == ("glu" in name and on_hopper)
     assert compiled.fusion_stats["recomputation"] == recomputes * on_hopper

@@ -24,10 +24,16 @@ from minifw.compiler.passes.head import ChunkedHead, LossWithGradient
 from minifw.compiler.passes.in_place import SlicesInPlace
 from minifw.compiler.passes.matching import Match
 from minifw.compiler.passes.products import ProductEpilogues
-from minifw.compiler.passes.projections import GroupedQueries, MultiheadMatmul, PackedSelfAttention
+from minifw.compiler.passes.projections import (
+    GatedMatmul,
+    GroupedQueries,
+    MultiheadMatmul,
+    PackedSelfAttention,
+)
 from minifw.compiler.passes.recomputation import ActivationsAgain, Recomputation
 from minifw.compiler.passes.residuals import AddNorm, BiasActDropout, BiasDropoutAdd
 from minifw.compiler.passes.rotary import Rotary
+from minifw.compiler.passes.rotary_gradients import RotaryIntoAttention
 from minifw.compiler.passes.row_groups import RowGroups
 from minifw.compiler.passes.spellings import ActivationByHand, NormByHand
 from minifw.compiler.passes.sums import SumsIntoNorms, SumsIntoProducts
@@ -42,6 +48,7 @@ PATTERN_PASSES: tuple[Pass, ...] = (
     NormByHand(),
     ActivationByHand(),
     Swiglu(),
+    GatedMatmul(),
     Rotary(),
     Attention(),
     GroupedQueries(),
@@ -65,6 +72,7 @@ LATE_PASSES: tuple[LatePass, ...] = (
     DeadCode(),
     CopiesIntoProducers(),
     CopiesIntoReaders(),
+    RotaryIntoAttention(),
     SlicesInPlace(),
     GradientSums(),
     LossWithGradient(),

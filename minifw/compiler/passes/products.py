@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from minifw.compiler.graph import Graph, Node
 from minifw.compiler.passes.base import LatePass
 from minifw.compiler.passes.formulas import Work, renumbered, work_of
 from minifw.compiler.passes.fusion_groups import can_wait
+from minifw.compiler.places import Origin, Place, steps_of
 from minifw.core import dtypes
 from minifw.core.formula import Along, Fold, Formula, Operand, Step
 from minifw.ops.activations import ACTIVATIONS
@@ -41,27 +42,61 @@ def _as_work(node: Node) -> Work | None:
     return Work(Formula((*steps, bias_gradient), (4, 5)), node.inputs[:3], node.outputs)
 
 
-def _choices(graph: Graph, node: Node) -> Iterator[Sequence[Node]]:
-    """The products that could be delayed until `node`: twins that share their left side first."""
+def _as_twins(product: Node, parts: Collection[Place]) -> list[Node] | None:
+    """If `parts` are the left and the right half of a product, the products that make each."""
+
+    def half(place: Place, side: int) -> Place:
+        *outer, columns = place.layout.shape
+        layout = place.layout._replace(shape=(*outer, columns // 2))
+        return Place(place.slot, layout, place.offset + side * (columns // 2) * layout.strides[-1])
+
+    def elements(place: Place) -> Hashable:
+        return place.offset, place.layout.dtype, steps_of(place.layout)
+
+    (a, b, _), (out,) = product.inputs, product.outputs
+    in_order = sorted(parts, key=lambda part: part.offset)
+    halves = [elements(half(out, side)) for side in range(2)]
+    if out.layout.shape[-1] % 2 or list(map(elements, in_order)) != halves:
+        return None
+    return [
+        dataclasses.replace(product, inputs=[a, half(b, side), None], outputs=[part])
+        for side, part in enumerate(in_order)
+    ]
+
+
+def _choices(graph: Graph, node: Node) -> Iterator[tuple[Sequence[Node], Sequence[Node]]]:
+    """The products that could be delayed until `node`, and the same work as `node` reads it.
+
+    Twins, which share their left side, come first.
+    """
+
+    def read_of(product: Node) -> set[Place]:
+        return {x for x in node.reads if x.slot is product.outputs[0].slot}
+
     producers = dict.fromkeys(graph.producer(place.slot) for place in reversed(node.reads))
     products = [
         x
         for x in producers
         if x and x.op is MATMUL and x.inputs[2] is None and can_wait(graph, x, node)
-        if all(y == x.outputs[0] for y in node.reads if y.slot is x.outputs[0].slot)
     ]
+    for product in products:
+        if twins := _as_twins(product, read_of(product)):
+            yield [product], twins
+    products = [x for x in products if read_of(x) == set(x.outputs)]
     for one, other in itertools.combinations(products, 2):
         layouts = ([x.layout for x in each.reads + each.writes] for each in (one, other))
         if one.inputs[0] == other.inputs[0] and next(layouts) == next(layouts):
-            yield one, other
-    yield from ([product] for product in products)
+            yield (one, other), (one, other)
+    yield from (([product], [product]) for product in products)
 
 
 def _fused(graph: Graph, products: Sequence[Node], node: Node, work: Work) -> Node | None:
-    """One node for all, if a kernel takes it."""
+    """One node for all."""
     made = [product.outputs[0] for product in products]
     matrices = work.outputs[:1] if node.op is EPILOGUE_BACKWARD else work.outputs
-    if any(graph.producer(x.slot) is not node or x.layout != made[0].layout for x in matrices):
+    if any(x.layout[:2] != made[0].layout[:2] for x in matrices):
+        return None
+    if any(x.slot.origin is not Origin.STEP or graph.writers[x.slot] != {node} for x in matrices):
         return None
 
     # In the formula, the products take the numbers of the first two inputs.
@@ -77,7 +112,7 @@ def _fused(graph: Graph, products: Sequence[Node], node: Node, work: Work) -> No
         if graph.readers[x.slot] - {node} or not graph.is_private(x.slot)
     }
     has_twin = len(products) == 2
-    fused = dataclasses.replace(
+    return dataclasses.replace(
         node,
         op=TWIN_PRODUCT_MAP if has_twin else PRODUCT_MAP,
         inputs=inputs,
@@ -87,11 +122,6 @@ def _fused(graph: Graph, products: Sequence[Node], node: Node, work: Work) -> No
             "has_twin": has_twin,
         },
     )
-    try:
-        fused.plan()
-    except NotImplementedError:  # the kernel declined
-        return None
-    return fused
 
 
 class ProductEpilogues(LatePass):
@@ -103,10 +133,8 @@ class ProductEpilogues(LatePass):
 
     @staticmethod
     def _fuse(graph: Graph, node: Node, work: Work) -> bool:
-        for products in _choices(graph, node):
-            if fused := _fused(graph, products, node, work):
-                for old in (*products, node):
-                    graph.remove(old)
-                graph.add(fused)
+        for products, parts in _choices(graph, node):
+            fused = _fused(graph, parts, node, work)
+            if fused and graph.replace_if_planned([*products, node], fused):
                 return True
         return False

@@ -1,9 +1,9 @@
-"""The projections that make attention's queries, keys and values."""
+"""The projections that make attention's queries, keys and values, or a gate and its operand."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from minifw._tensor import Tensor
@@ -15,14 +15,19 @@ from minifw.compiler.places import Place, rearranged, steps_of
 from minifw.core.layout import Layout
 from minifw.ops.attention import ATTENTION, UNPACK, attend
 from minifw.ops.elementwise import COPY
+from minifw.ops.fusion_group import SWIGLU
 from minifw.ops.joining import cat
 from minifw.ops.matmul import MATMUL, product
 from minifw.ops.rotary import ROTARY
 
 
+def _is_linear(node: Node) -> bool:
+    return node.op is MATMUL and node.inputs[1].layout.ndim == 2
+
+
 def _projection(match: Match, attention: Node, index: int) -> Node | None:
     def fits(node: Node) -> bool:
-        return node.op in (COPY, ROTARY) or (node.op is MATMUL and node.inputs[1].layout.ndim == 2)
+        return node.op in (COPY, ROTARY) or _is_linear(node)
 
     found = match._viewed_producer(attention, index, fits, shared=True)
     while found is not None and found.op is not MATMUL:
@@ -81,43 +86,60 @@ class GroupedQueries(Pass):
         )
 
 
-class MultiheadMatmul(Pass):
-    """Three linear layers of one input become one, whose result attention reads in slices."""
+def _join(match: Match, linears: Collection[Node]) -> bool:
+    """If these linear layers have one input, make them one product, to be read in slices."""
+    linears = sorted(linears, key=lambda linear: linear.position)
+    inputs = [behind(match, linear, 0) for linear in linears]
+    kinds = {
+        (x.place, strong(x.reader.input_edges[x.position]), *x.views, linear.inputs[0].layout)
+        for x, linear in zip(inputs, linears, strict=True)
+    }
+    if len(kinds) > 1 or len({linear.grad_enabled for linear in linears}) > 1:
+        return False
+    weights = [behind(match, linear, 1) for linear in linears]
+    if any(x.place.layout.numel >= linears[0].outputs[0].layout.numel for x in weights):
+        match.miss(linears[0], "it has so few rows that joining the weights would cost more")
+        return False
 
+    def fused() -> Sequence[Tensor]:
+        x = match.inputs(linears[0])[0]
+        widths = [linear.outputs[0].layout.shape[-1] for linear in linears]
+        # Joined before they are cast, so that their gradients leave the product unrounded.
+        weight = cat([each.tensor(match).t() for each in weights]).to(x.dtype)
+        biases = [match.inputs(linear)[2] for linear in linears]
+        pairs = zip(biases, widths, strict=True)
+        bias = None
+        if any(each is not None for each in biases):
+            bias = cat([x.new_zeros(width) if b is None else b for b, width in pairs])
+        *earlier, last = product(x, weight.t(), bias).split(widths, -1)
+        return last, *earlier
+
+    skipped = [x for operand in (*inputs[1:], *weights) for x in operand.skipped]
+    return match.replace([*linears, *skipped], fused, shared=linears[:-1])
+
+
+class MultiheadMatmul(Pass):
     name = "multihead_matmul"
 
     def rewrite(self, node: Node, match: Match) -> bool:
-        found = {_projection(match, node, i) for i in range(3)} if node.op is ATTENTION else set()
-        linears = sorted(filter(None, found), key=lambda linear: linear.position)
-        if len(linears) < 3:
+        if node.op is not ATTENTION:
             return False
-        inputs = [behind(match, linear, 0) for linear in linears]
-        kinds = {
-            (x.place, strong(x.reader.input_edges[x.position]), *x.views, linear.inputs[0].layout)
-            for x, linear in zip(inputs, linears, strict=True)
-        }
-        if len(kinds) > 1 or len({linear.grad_enabled for linear in linears}) > 1:
-            return False
-        weights = [behind(match, linear, 1) for linear in linears]
-        if any(x.place.layout.numel >= linears[0].outputs[0].layout.numel for x in weights):
-            match.miss(linears[0], "it has so few rows that joining the weights would cost more")
-            return False
+        linears = set(filter(None, (_projection(match, node, i) for i in range(3))))
+        return len(linears) == 3 and _join(match, linears)
 
-        def fused() -> Sequence[Tensor]:
-            x = match.inputs(linears[0])[0]
-            widths = [linear.outputs[0].layout.shape[-1] for linear in linears]
-            # Joined before they are cast, so that their gradients leave the product unrounded.
-            weight = cat([each.tensor(match).t() for each in weights]).to(x.dtype)
-            biases = [match.inputs(linear)[2] for linear in linears]
-            pairs = zip(biases, widths, strict=True)
-            bias = None
-            if any(each is not None for each in biases):
-                bias = cat([x.new_zeros(width) if b is None else b for b, width in pairs])
-            *earlier, last = product(x, weight.t(), bias).split(widths, -1)
-            return last, *earlier
 
-        skipped = [x for operand in (*inputs[1:], *weights) for x in operand.skipped]
-        return match.replace([*linears, *skipped], fused, shared=linears[:-1])
+class GatedMatmul(Pass):
+    """Backward then has two products in place of four, and none adds to another's result."""
+
+    name = "gated_matmul"
+    devices = ("cuda",)
+
+    def rewrite(self, node: Node, match: Match) -> bool:
+        if node.op is not SWIGLU:
+            return False
+        found = (match._viewed_producer(node, i, _is_linear, shared=True) for i in range(2))
+        linears = set(filter(None, found))
+        return len(linears) == 2 and _join(match, linears)
 
 
 class PackedSelfAttention(Pass):

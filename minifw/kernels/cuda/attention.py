@@ -161,6 +161,11 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
     return _Backward(backend, signature, tiling).plan() if tiling.fits else None
 
 
+def plan_rotary_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
+    is_hoppers = _specialist(backend, signature) is hopper_attention
+    return hopper_attention.plan_backward(backend, signature) if is_hoppers else None
+
+
 def plan_spans(backend: CudaBackend, signature: Signature) -> Plan:
     (of_queries, of_keys), settings = signature.inputs, signature.settings
     queries, keys, sequences = settings["queries"], settings["keys"], of_queries.numel - 1
@@ -185,5 +190,6 @@ def plan_spans(backend: CudaBackend, signature: Signature) -> Plan:
 PLANNERS = {
     "attention": plan_forward,
     "attention_backward": plan_backward,
+    "rotary_attention_backward": plan_rotary_backward,
     "attention_spans": plan_spans,
 }

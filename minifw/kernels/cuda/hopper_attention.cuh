@@ -31,11 +31,17 @@ struct Target {  // (batch, heads, length, TILE), last stride 1
   int64 batch_stride, head_stride, row_stride;
 };
 
+struct Angles {  // each table is (batch, length, TILE / 2)
+  const Table* tables[4];
+  int64 batch_stride, row_stride;
+};
+
 struct BackwardArgs {
   TensorMap q, k, v, out, grad;
   const float* log_totals;  // (batch, heads, queries)
   Rows* rows;               // (batch, heads, tiles of queries)
   Target grad_q, grad_k, grad_v;
+  Angles angles;
   int64 heads, queries, keys;
   float64 scale;
 };
@@ -77,6 +83,20 @@ INLINE void start_scores(Sums& sums, const Tile& left, const Tile& tile) {
 INLINE void start_adding(Sums& sums, const Held& weights, const Tile& tile) {
   EACH(part, 4)
     start_product<Half, true>(sums, weights[part], operand_at(&tile, 0) + 128 * part, true);
+}
+
+// Rotary positions, as in rotary.cu, if there are TABLES. A thread has both members of each pair.
+INLINE void rotate(Sums& sums, const Angles& angles, int batch, int first, int length) {
+  EACH(pair, TABLES ? 16 : 0) {
+    const int i = INTERLEAVED ? 2 * pair : pair, j = i + (INTERLEAVED ? 1 : 16);
+    const int row = minimum(first + row_of(i), length - 1);
+    const int angle = INTERLEAVED ? i / 4 * 4 + lane() % 4 : column_of(i);
+    const int64 at = batch * angles.batch_stride + row * angles.row_stride + angle * ANGLE_STRIDE;
+    const auto table = [&](int which) { return convert<float>(angles.tables[which][at]); };
+    const float a = sums[i], b = sums[j];
+    sums[i] = a * table(0) - SIGN * b * table(1);
+    sums[j] = b * table(TABLES - 2) + SIGN * a * table(TABLES - 1);
+  }
 }
 
 // By way of a tile that is no longer needed, so that each store covers whole rows.

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from minifw.core import dtypes
 from minifw.core.backend import Plan, Signature
+from minifw.core.layout import Layout
 from minifw.kernels.cuda.attention_tiling import BACKWARD, STATISTICS, Tiling
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.shaping import ceil_div
@@ -38,7 +40,7 @@ class _Launcher:
         self.key_tiles = batch * key_heads * ceil_div(keys, TILE)
         self.sizes = heads, queries, keys, self.settings["scale"]
 
-    def kernel(self, part: str, own_tiles: int) -> Kernel:
+    def kernel(self, part: str, own_tiles: int, tables: Sequence[Layout] = ()) -> Kernel:
         return Kernel(
             self.backend,
             f"hopper_attention_{part}",
@@ -47,6 +49,11 @@ class _Launcher:
             Half=self.layouts[0],
             CAUSAL=self.settings["causal"],
             GROUPS=self.settings["groups"],
+            Table=tables[0] if tables else dtypes.float32,
+            TABLES=len(tables),
+            ANGLE_STRIDE=tables[0].strides[2] if tables else 0,
+            INTERLEAVED=self.settings.get("interleaved", False),
+            SIGN=self.settings.get("sign", 0),
         )
 
     def maps(self, arguments: Sequence[Any], *names: str) -> list[int]:
@@ -72,16 +79,23 @@ def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
 
 
 def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
-    if not signature.aligned:
+    """Any inputs past attention's own are the four tables of rotary positions."""
+    count = BACKWARD["GRAD_Q"]
+    tables = list(filter(None, signature.inputs[count:]))
+    if not signature.aligned or len(set(tables)) > 1:
         return None
-    own = _Launcher(backend, signature)
-    first, second = (own.kernel(part, own_tiles=2) for part in ("queries", "keys"))
+    own = _Launcher(backend, signature._replace(inputs=signature.inputs[:count]))
+    first, second = (own.kernel(part, 2, tables) for part in ("queries", "keys"))
+    table_strides = tables[0].strides[:2] if tables else (0, 0)
 
-    def launch(given: Sequence[Any]) -> None:
+    def launch(arguments: Sequence[Any]) -> None:
+        given = *arguments[:count], *arguments[len(signature.inputs) :]
         fields = (
             *own.maps(given, "Q", "K", "V", "OUT", "GRAD"),
             *(given[STATISTICS], given[-1]),
             *own.targets(given, "GRAD_Q", "GRAD_K", "GRAD_V"),
+            *(arguments[count : count + 4] if tables else (0, 0, 0, 0)),
+            *table_strides,
             *own.sizes,
         )
         first(own.query_tiles, *fields)

@@ -77,6 +77,7 @@ KERNEL(THREADS, 3) {
     close_batch();
     finish_batches<0>(grad_v, grad_k);
   }
+  rotate(grad_k, args.angles, batch, key, args.keys);
   __syncthreads();
   store_rows(args.grad_k, batch, head, key, args.keys, grad_k, args.scale, args.scale, shared.k);
   store_rows(args.grad_v, batch, head, key, args.keys, grad_v, 1, 1, shared.v);

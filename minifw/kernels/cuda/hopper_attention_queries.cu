@@ -92,6 +92,7 @@ KERNEL(THREADS, 3) {
     close_batch();
     finish_batches<0>(grad_q);
   }
+  rotate(grad_q, args.angles, batch, query, queries);
   __syncthreads();
   store_rows(args.grad_q, batch, head, query, queries, grad_q, args.scale, args.scale, shared.q);
 }

@@ -5,7 +5,8 @@
 //         contiguous (rows, columns) or one row of it; all in one half type
 // Writes  one or more contiguous (rows, columns) tensors in that type; for operand SUMMED, only
 //         column sums in float32, a row per warp and row of tiles, which finish_sums then adds up
-//         An output may be exactly one of the further operands.
+//         An output may be exactly one of the further operands. The rows of the HALVES, which are
+//         halves of wider matrices, lie twice as far apart.
 // Needs   Hopper, and rows aligned to 16 bytes
 //
 // A block per multiprocessor walks over tiles, with its five warpgroups in a pipeline: one thread
@@ -116,7 +117,7 @@ INLINE float value_of(const Eight& eight, int lane) {
 // A thread's eight columns of a tile, in every DOWN-th row.
 struct Strip {
   const Args& args;
-  int64 start;  // of its first row, in a matrix
+  int64 start;  // of its first row, in a contiguous matrix
   int column, count;
 
   INLINE Strip(const Args& args, const Tiles& tiles, int tile, int thread) : args(args) {
@@ -127,7 +128,8 @@ struct Strip {
     count = minimum(count, TILE_ROWS / DOWN);
   }
   INLINE Half* at(int operand, int i) const {
-    const int64 offset = VECTORS >> operand & 1 ? column : start + i * DOWN * args.columns;
+    int64 offset = VECTORS >> operand & 1 ? column : start + i * DOWN * args.columns;
+    if (HALVES >> operand & 1) offset = 2 * offset - column;
     return static_cast<Half*>(args.operands[operand].pointer) + offset;
   }
   template <int WHICH> INLINE void read(Eight (&row)[INPUTS], int i) const {
@@ -144,8 +146,9 @@ INLINE void prefetch_band(const Args& args, const Tiles& tiles, int tile, int ba
   const int column = tiles.left(tile) + thread % 4 * 64;
   if (row >= args.rows || column >= args.columns || thread % 4 * 64 >= OUT_COLUMNS) return;
   EACH(operand, INPUTS) {
+    const int64 offset = (row * args.columns << (HALVES >> operand & 1)) + column;
     if (MATRICES >> operand & 1)
-      prefetch(static_cast<Half*>(args.operands[operand].pointer) + row * args.columns + column);
+      prefetch(static_cast<Half*>(args.operands[operand].pointer) + offset);
   }
 }
 

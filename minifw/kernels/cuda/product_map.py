@@ -28,6 +28,13 @@ def _bits(flags: Sequence[bool]) -> int:
     return sum(flag << index for index, flag in enumerate(flags))
 
 
+def _is_half(x: Any) -> bool:
+    """Whether it is half the columns of a contiguous matrix."""
+    if not isinstance(x, Layout) or x.ndim < 2 or x.is_contiguous:
+        return False
+    return x._replace(shape=(*x.shape[:-1], 2 * x.shape[-1])).is_contiguous
+
+
 def _in_float32(formula: Formula, inputs: Sequence[Any]) -> Formula | None:
     """The same results from float32 values that are rounded only where they are used.
 
@@ -91,7 +98,9 @@ def plan_product_map(backend: CudaBackend, signature: Signature) -> Plan | None:
     suits = (
         a.dtype in dtypes.HALVES
         and all(x.dtype is a.dtype for x in (b, *tensors, *outputs))
-        and all(x.is_contiguous for x in (a, *tensors, *signature.outputs))
+        and a.is_contiguous
+        and all(x.is_contiguous or _is_half(x) for x in (*tensors, *outputs))
+        and all(given[i].is_contiguous for i in summed)
         and all(x.shape in (shape, (columns,)) for x in tensors)
         and len(tensors) <= MOST_TENSORS
         and inner % 8 == columns % 8 == leading % 8 == 0
@@ -116,6 +125,7 @@ def plan_product_map(backend: CudaBackend, signature: Signature) -> Plan | None:
         OPERANDS=len(given),
         MATRICES=_bits([x == shape for x in shapes]),
         VECTORS=_bits([x == (columns,) for x in shapes]),
+        HALVES=_bits([i > 1 and _is_half(x) for i, x in enumerate(given)]),
         AHEAD=4 if len(tensors) < 2 and not summed else 2,  # as the registers allow
         TWIN=has_twin,
         SUMMED=summed[0] if summed else 0,
