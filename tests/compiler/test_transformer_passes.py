@@ -382,6 +382,34 @@ def test_gate_and_operand_stay_apart_only_if_they_must(cuda):
     assert fused(other_input.fusion_stats) == {"swiglu": 1}
 
 
+def add_then_norm(x, m, meddle):
+    return meddle(x + m.q(x), lambda z: F.layer_norm(z, [E], m.k.weight[0]))
+
+
+@pytest.mark.parametrize("whole_step", [True, False], ids=["step", "forward"])
+@pytest.mark.parametrize("body", [separate, gated_layers, add_then_norm])
+def test_a_backward_through_a_shared_value_alone_reaches_nothing_else(cuda, body, whole_step):
+    def scenario(compile):
+        m = nn.ModuleDict({name: nn.Linear(E, E) for name in "qkv"}).to(cuda)
+
+        def forward(x):
+            return body(x, m, lambda z, tail: (z, tail(z)))
+
+        def step(x):
+            m.zero_grad()
+            shared, last = forward(x)
+            if whole_step:
+                minifw.autograd.grad(last.sum(), m.k.weight)
+            shared.sum().backward()
+
+        step, forward = (compile(step), forward) if whole_step else (step, compile(forward))
+        for seed in range(2):
+            step(randn(B, T, E, device=cuda, seed=seed))
+            yield m.q.weight.grad, m.k.weight.grad is None
+
+    check(scenario)
+
+
 @pytest.mark.parametrize(
     ("case", "reason"),
     [

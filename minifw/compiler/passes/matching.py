@@ -37,9 +37,16 @@ def rearrange(twin: Tensor, whole: Layout, view: Layout) -> Tensor:
 class Match:
     """Given to `Pass.rewrite`. The methods with an underscore serve the built-in passes only."""
 
-    def __init__(self, tracer: Tracer, name: str, watched: Collection[Record]) -> None:
+    def __init__(
+        self,
+        tracer: Tracer,
+        name: str,
+        running: Collection[Node] | None,
+        watched: Collection[Record],
+    ) -> None:
         self._tracer, self._graph = tracer, tracer.graph
         self._name, self._watched = name, watched
+        self._running = running  # what the next backward reaches; None if the caller decides
         self._misses: list[tuple[Node, str]] = []
         self._added: list[Node] = []
 
@@ -188,6 +195,8 @@ class Match:
             if any(x and self._is_watched(x) for x in records):
                 yield WATCHED
         if node in results:
+            if record and self._running is not None and node not in self._running:
+                yield "this backward does not reach it, and a later one may"
             # Those who use it before the match ends have to wait for the fused op.
             if not (partial or graph.can_wait(graph.dependents([node], before=last), until=last)):
                 yield ANOTHER_USER

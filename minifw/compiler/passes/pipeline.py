@@ -144,7 +144,7 @@ class Pipeline:
         ends = [node for node in tracer.graph if records is None or node.record in records]
         misses = []
         for pattern in (x for x in self._patterns if self._is_on(x, tracer)):
-            match = Match(tracer, pattern.name, watched)
+            match = Match(tracer, pattern.name, None if records is None else set(ends), watched)
             possible = set(ends).intersection(pattern._possible_ends(tracer.graph))
             for node in sorted(possible, key=lambda node: node.position, reverse=True):
                 if not node.is_settled and node.outputs[0] and pattern.rewrite(node, match):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from minifw._tensor import Tensor
@@ -25,13 +25,21 @@ def _is_linear(node: Node) -> bool:
     return node.op is MATMUL and node.inputs[1].layout.ndim == 2
 
 
+def _maker_to_join(
+    match: Match, node: Node, index: int, fits: Callable[[Node], bool]
+) -> Node | None:
+    # A caller's backward through one projection alone would give the others zeros for gradients.
+    may_be_shared = match._running is not None or not node.record
+    return match._viewed_producer(node, index, fits, shared=may_be_shared)
+
+
 def _projection(match: Match, attention: Node, index: int) -> Node | None:
     def fits(node: Node) -> bool:
         return node.op in (COPY, ROTARY) or _is_linear(node)
 
-    found = match._viewed_producer(attention, index, fits, shared=True)
+    found = _maker_to_join(match, attention, index, fits)
     while found is not None and found.op is not MATMUL:
-        found = match._viewed_producer(found, 0, fits, shared=True)
+        found = _maker_to_join(match, found, 0, fits)
     return found
 
 
@@ -137,7 +145,7 @@ class GatedMatmul(Pass):
     def rewrite(self, node: Node, match: Match) -> bool:
         if node.op is not SWIGLU:
             return False
-        found = (match._viewed_producer(node, i, _is_linear, shared=True) for i in range(2))
+        found = (_maker_to_join(match, node, i, _is_linear) for i in range(2))
         linears = set(filter(None, found))
         return len(linears) == 2 and _join(match, linears)
 
