@@ -21,12 +21,21 @@ def milliseconds(record: Record) -> float:
 
 
 def rival_of(record: Record, results: Results) -> Record | None:
-    """For one of minifw's records, PyTorch's on the same terms, if both finished."""
-    wanted = record["workload"], dict(PAIRS.values()).get(record["contender"])
-    for other in results["records"]:
-        if (other["workload"], other["contender"]) == wanted:
-            return None if record["failed"] or other["failed"] else other
-    return None
+    """For one of minifw's records, PyTorch's on the same terms, if both finished.
+
+    On a CPU, compiling may gain PyTorch nothing, so a compiled step also has to beat eager PyTorch.
+    """
+    finished = {
+        other["contender"]: other
+        for other in results["records"]
+        if other["workload"] == record["workload"] and not other["failed"]
+    }
+    rival = finished.get(dict(PAIRS.values()).get(record["contender"]))
+    if record["failed"] or rival is None:
+        return None
+    if rival["contender"] == "rival" and not record["card"]:
+        return min(rival, finished.get("torch-eager", rival), key=milliseconds)
+    return rival
 
 
 def report(results: Results) -> str:

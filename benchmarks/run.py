@@ -6,7 +6,6 @@ in turn, round after round, so that a change in the machine's speed reaches all 
 
 import json
 import math
-import os
 import platform
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from benchmarks.costs import memory_estimate, product_flops
 from benchmarks.results import Results, report
 from benchmarks.workers import Worker, closing
 from benchmarks.workloads import CONTENDERS, PAIRS, WORKLOADS, Sizes, miniature
+from minifw.kernels.cpu.native import thread_count
 
 USABLE_MEMORY = 0.9  # of what the card has free
 
@@ -34,7 +34,10 @@ class Entry(Worker):
             f"{contender} on {workload}",
             "benchmarks.contender:Runner",
             (self.contender, sizes, device),
-            {"BENCHMARK_FRAMEWORK": self.contender.framework},
+            {
+                "BENCHMARK_FRAMEWORK": self.contender.framework,
+                "OMP_NUM_THREADS": str(thread_count()),
+            },
             timeout,
         )
 
@@ -95,7 +98,7 @@ def measure(
     finished = [entry.record for entry in entries if not entry.record["failed"]]
     return {
         "machine": [
-            *sorted({record["card"] or f"{os.cpu_count()} CPU cores" for record in finished}),
+            *sorted({record["card"] or f"{thread_count()} CPU threads" for record in finished}),
             *sorted({record["version"] for record in finished}),
             f"Python {platform.python_version()}",
         ],

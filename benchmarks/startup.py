@@ -26,11 +26,13 @@ def main() -> None:
     args = parser.parse_args()
     program = "import sys, benchmarks.startup as own; own.first_step(*sys.argv[1:])"
     with tempfile.TemporaryDirectory() as cache:
+        # NVRTC and CuPy keep caches of their own.
+        caches = dict.fromkeys(("MINIFW_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR"), cache)
         for label in ("empty cache", "warm cache"):
             started = time.perf_counter()
             subprocess.run(
                 [sys.executable, "-c", program, args.workload, args.device],
-                env={**os.environ, "MINIFW_CACHE_DIR": cache, "BENCHMARK_FRAMEWORK": "minifw"},
+                env={**os.environ, **caches, "BENCHMARK_FRAMEWORK": "minifw"},
                 check=True,
             )
             print(f"{args.workload}, {label}: {time.perf_counter() - started:.1f} s")

@@ -79,6 +79,11 @@ def test_ratios_are_against_pytorch_used_in_the_same_way():
     assert (eager[4], unpaired[4]) == ("0.50x", "")
     assert bars_of([results]) == [("char", 1.5, 0.25), ("char, eager", 0.5, 1.2)]
 
+    records[3]["ms"] = [2.5]
+    assert rows_of(report(results))[0][4] == "1.50x"
+    records[0]["card"] = None  # on a CPU, the better of PyTorch's two ways counts
+    assert rows_of(report(results))[0][4] == "1.25x"
+
 
 def test_warm_ups_share_the_card_as_far_as_they_fit():
     sizes = WORKLOADS["gpt2"]
