@@ -7,6 +7,7 @@ from typing import Any
 
 from minifw.core.backend import backend_for, open_backends
 from minifw.core.device import DeviceLike
+from minifw.core.missing import module_getattr
 from minifw.core.state import interrupt_trace
 from minifw.ops.random import manual_seed as _seed_default_generator
 
@@ -24,6 +25,7 @@ __all__ = [
     "reset_peak_memory_stats",
     "synchronize",
 ]
+__getattr__ = module_getattr(__name__)
 
 
 def _probe() -> Any:

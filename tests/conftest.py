@@ -18,18 +18,21 @@ def pytest_addoption(parser):
         choices=["cpu", "simulator", "cuda"],
         help="run the per-device tests here only (default: cpu, and on Linux the simulator)",
     )
+    parser.addoption("--download", action="store_true", help="also run the tests that download")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU, so runs only with --device cuda")
+    config.addinivalue_line("markers", "download: needs a model hub, so runs only with --download")
     if config.getoption("--device") == "cuda" and not minifw.cuda.is_available():
         raise pytest.UsageError("--device cuda: no usable GPU was found. Run `minifw doctor`.")
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--device") != "cuda":
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    allowed = {"gpu": config.getoption("--device") == "cuda", "download": config.option.download}
+    for marker in (name for name, may_run in allowed.items() if not may_run):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker(marker)])
+        items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 def pytest_generate_tests(metafunc):

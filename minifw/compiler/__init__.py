@@ -12,5 +12,7 @@ from minifw.compiler.graph import Node
 from minifw.compiler.passes.base import Pass
 from minifw.compiler.passes.matching import Match
 from minifw.compiler.passes.pipeline import list_passes, register_pass, unregister_pass
+from minifw.core.missing import module_getattr
 
 __all__ = ["Match", "Node", "Pass", "list_passes", "register_pass", "unregister_pass"]
+__getattr__ = module_getattr(__name__)

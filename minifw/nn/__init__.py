@@ -1,5 +1,6 @@
 """Layers, their functional forms, and initialisation."""
 
+from minifw.core.missing import module_getattr
 from minifw.nn import functional, init, utils
 from minifw.nn.modules.activation import GELU, ReLU, ReLU6, Sigmoid, SiLU, Softmax, Tanh
 from minifw.nn.modules.attention import MultiheadAttention
@@ -75,3 +76,4 @@ __all__ = [
     "init",
     "utils",
 ]
+__getattr__ = module_getattr(__name__)

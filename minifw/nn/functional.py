@@ -1,5 +1,6 @@
 """The layers as functions, and the fused ops."""
 
+from minifw.core.missing import module_getattr
 from minifw.ops.activations import gelu, relu, relu_, silu
 from minifw.ops.add_norms import (
     bias_dropout_add_layer_norm,
@@ -110,3 +111,4 @@ __all__ = [
     "transpose_flatten_concat",
     "unfold",
 ]
+__getattr__ = module_getattr(__name__)

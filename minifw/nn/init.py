@@ -6,6 +6,7 @@ import math
 
 from minifw._tensor import Tensor
 from minifw.core.generator import Generator
+from minifw.core.missing import module_getattr
 
 __all__ = [
     "calculate_gain",
@@ -19,6 +20,7 @@ __all__ = [
     "xavier_uniform_",
     "zeros_",
 ]
+__getattr__ = module_getattr(__name__)
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any, BinaryIO
 
+from minifw.core.missing import module_getattr
 from minifw.serialization import _container, _structure
 from minifw.serialization._structure import MapLocation
 
 __all__ = ["load", "save"]
+__getattr__ = module_getattr(__name__)
 
 
 def save(obj: object, f: str | os.PathLike[str] | BinaryIO) -> None:

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import minifw
-from minifw import is_tensor
+from minifw import _functions, is_tensor
+from minifw._tensor.methods import OpMethods
 from minifw.autograd import gradcheck, gradgradcheck
 from minifw.nn import functional as F
 from tests.ops.running import (
@@ -285,21 +286,22 @@ def test_in_place_variant(entry, device):
 
 
 # Public names that are no ops. The tests that mirror their modules cover them.
-SWITCHES = """autocast compile enable_grad from_numpy get_rng_state inference_mode initial_seed
-    is_autocast_enabled is_complex is_grad_enabled is_tensor load manual_seed no_grad promote_types
-    save set_grad_enabled set_rng_state"""
+SWITCHES = "from_numpy is_complex get_rng_state initial_seed manual_seed set_rng_state"
 DESCRIPTIONS = """backward cpu cuda data_ptr device dim dtype element_size grad grad_fn is_complex
     is_contiguous is_cuda is_floating_point is_leaf ndim nelement numel numpy register_hook
     requires_grad requires_grad_ retain_grad shape size storage_offset stride __array__ __bool__
     __complex__ __deepcopy__ __float__ __format__ __hash__ __index__ __init__ __int__ __len__
-    __reduce__ __repr__"""
+    __reduce__ __repr__ __cuda_array_interface__ __dlpack__ __dlpack_device__ __getattr__ detach_
+    get_device is_cpu is_meta is_pinned is_sparse itemsize nbytes pin_memory record_stream
+    register_post_accumulate_grad_hook"""
+TENSOR_MEMBERS = {**vars(OpMethods), **vars(minifw.Tensor)}
 
 
 def public_ops():
-    root = {name for name in minifw.__all__ if inspect.isfunction(getattr(minifw, name))}
+    root = {name for name in _functions.__all__ if inspect.isfunction(getattr(minifw, name))}
     methods = {
         name
-        for name, member in vars(minifw.Tensor).items()
+        for name, member in TENSOR_MEMBERS.items()
         if inspect.isfunction(member) or isinstance(member, property)
         if name.startswith("__") or not name.startswith("_")
     }
@@ -312,7 +314,7 @@ def public_ops():
 
 def test_every_public_op_has_an_entry():
     covered = {resolve(minifw, name) for entry in TABLE for name in (entry.name, *entry.also)}
-    methods = {f"Tensor.{name}": member for name, member in vars(minifw.Tensor).items()}
+    methods = {f"Tensor.{name}": member for name, member in TENSOR_MEMBERS.items()}
     covered |= {methods.get(in_place_name(entry)) for entry in TABLE}
     missing = [name for name in public_ops() if resolve(minifw, name) not in covered]
     assert not missing, f"add these to tests/ops/table: {sorted(missing)}"

@@ -9,6 +9,7 @@ import numpy as np
 
 from minifw._tensor import Tensor
 from minifw.core.dtypes import Array
+from minifw.core.missing import module_getattr
 from minifw.ops.creation import tensor
 from minifw.ops.joining import cat
 
@@ -19,6 +20,7 @@ __all__ = [
     "pad_packed_sequence",
     "pad_sequence",
 ]
+__getattr__ = module_getattr(__name__)
 
 
 class PackedSequence(NamedTuple):

@@ -1,4 +1,4 @@
-"""Tensor: core's data with PyTorch's methods. Most methods are the functions in `minifw.ops`."""
+"""Tensor: core's data with PyTorch's methods. Those that are ops come from `methods`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from minifw._printing import describe_tensor
+from minifw._tensor.methods import OpMethods
+from minifw._tensor.printing import describe_tensor
 from minifw.core import dtypes, host
 from minifw.core.device import DeviceLike
 from minifw.core.device import device as Device
@@ -20,53 +21,15 @@ from minifw.core.state import Mode, interrupt_trace, state
 from minifw.core.storage import Storage
 from minifw.core.tape import Edge, Hook, Leaf, Record, RemovableHandle
 from minifw.core.tensor_base import TensorBase, wrap
-from minifw.ops import (
-    activations,
-    arithmetic,
-    choosing,
-    comparison,
-    conversion,
-    creation,
-    gathering,
-    gradients,
-    indexing,
-    joining,
-    logical,
-    random,
-    reductions,
-    scans,
-    sorting,
-    unary,
-    views,
-    writes,
-)
-from minifw.ops import matmul as products
-from minifw.ops import softmax as softmaxes
+from minifw.ops import conversion, creation, gradients, views
 from minifw.ops.elementwise import TensorLike
-
-_OPERANDS = TensorBase, int, float, complex, np.number, np.bool_
-
-
-def _operator(
-    function: Callable[[Any, Any], Tensor], *, reflected: bool = False
-) -> Callable[[Tensor, Any], Tensor]:
-    """An operator method, which leaves operands that it does not know to their own methods."""
-
-    def method(self: Tensor, other: Any) -> Tensor:
-        if not isinstance(other, _OPERANDS):
-            if not isinstance(other, np.ndarray):
-                return NotImplemented  # type: ignore[no-any-return]
-            other = creation.tensor(other)
-        return function(other, self) if reflected else function(self, other)
-
-    return method
 
 
 def _cast(element: dtypes.dtype) -> Callable[[Tensor], Tensor]:
     return lambda self: self.to(element)
 
 
-class Tensor(TensorBase):
+class Tensor(OpMethods, TensorBase):
     """A strided array on a device, which can record its history."""
 
     __array_priority__ = 1000  # so that `numpy_scalar * tensor` comes to our __rmul__
@@ -391,215 +354,6 @@ class Tensor(TensorBase):
     double = _cast(dtypes.float64)
     cfloat = _cast(dtypes.complex64)
     cdouble = _cast(dtypes.complex128)
-
-    # Operators
-
-    __add__, __radd__ = _operator(arithmetic.ADD), _operator(arithmetic.ADD, reflected=True)
-    __sub__, __rsub__ = _operator(arithmetic.SUB), _operator(arithmetic.SUB, reflected=True)
-    __mul__, __rmul__ = _operator(arithmetic.MUL), _operator(arithmetic.MUL, reflected=True)
-    __truediv__ = _operator(arithmetic.DIV)
-    __rtruediv__ = _operator(arithmetic.DIV, reflected=True)
-    __floordiv__ = _operator(arithmetic.FLOOR_DIVIDE)
-    __rfloordiv__ = _operator(arithmetic.FLOOR_DIVIDE, reflected=True)
-    __mod__ = _operator(arithmetic.REMAINDER)
-    __rmod__ = _operator(arithmetic.REMAINDER, reflected=True)
-    __pow__, __rpow__ = _operator(arithmetic.pow), _operator(arithmetic.pow, reflected=True)
-    __and__ = __rand__ = _operator(comparison.BITWISE_AND)
-    __or__ = __ror__ = _operator(comparison.BITWISE_OR)
-    __xor__ = __rxor__ = _operator(comparison.BITWISE_XOR)
-    __eq__ = _operator(comparison.EQ)  # type: ignore[assignment]
-    __ne__ = _operator(comparison.NE)  # type: ignore[assignment]
-    __lt__, __gt__ = _operator(comparison.LT), _operator(comparison.LT, reflected=True)
-    __le__, __ge__ = _operator(comparison.LE), _operator(comparison.LE, reflected=True)
-    __matmul__ = products.matmul
-    __neg__ = unary.neg
-    __abs__ = unary.abs
-    __invert__ = comparison.bitwise_not
-    __getitem__ = indexing.getitem
-    __setitem__ = indexing.setitem
-    __iadd__ = writes.add_
-    __isub__ = writes.sub_
-    __imul__ = writes.mul_
-    __itruediv__ = writes.div_
-    __ifloordiv__ = writes.floor_divide_
-    __imod__ = writes.remainder_
-    __ipow__ = writes.pow_
-    __iand__ = writes.bitwise_and_
-    __ior__ = writes.bitwise_or_
-    __ixor__ = writes.bitwise_xor_
-
-    def __pos__(self) -> Tensor:
-        return self
-
-    def where(self, condition: Tensor, other: TensorLike) -> Tensor:
-        return comparison.where(condition, self, other)
-
-    # Ops, by family
-
-    as_strided = views.as_strided
-    chunk = views.chunk
-    diagonal = views.diagonal
-    expand = views.expand
-    expand_as = views.expand_as
-    flatten = views.flatten
-    movedim = views.movedim
-    narrow = views.narrow
-    permute = views.permute
-    reshape = views.reshape
-    reshape_as = views.reshape_as
-    select = views.select
-    split = views.split
-    squeeze = views.squeeze
-    swapaxes = views.swapaxes
-    t = views.t
-    transpose = views.transpose
-    unbind = views.unbind
-    unflatten = views.unflatten
-    unfold = views.unfold
-    unsqueeze = views.unsqueeze
-    view = views.view
-    view_as = views.view_as
-
-    new_empty = creation.new_empty
-    new_full = creation.new_full
-    new_ones = creation.new_ones
-    new_zeros = creation.new_zeros
-
-    add = arithmetic.add
-    addcdiv = arithmetic.addcdiv
-    addcmul = arithmetic.addcmul
-    clamp = arithmetic.clamp
-    clamp_max = arithmetic.clamp_max
-    clamp_min = arithmetic.clamp_min
-    div = arithmetic.div
-    floor_divide = arithmetic.floor_divide
-    lerp = arithmetic.lerp
-    maximum = arithmetic.maximum
-    minimum = arithmetic.minimum
-    mul = arithmetic.mul
-    pow = arithmetic.pow
-    remainder = arithmetic.remainder
-    square = arithmetic.square
-    sub = arithmetic.sub
-
-    abs = unary.abs
-    angle = unary.angle
-    ceil = unary.ceil
-    conj = unary.conj
-    cos = unary.cos
-    erf = unary.erf
-    exp = unary.exp
-    expm1 = unary.expm1
-    floor = unary.floor
-    log = unary.log
-    log1p = unary.log1p
-    neg = unary.neg
-    reciprocal = unary.reciprocal
-    round = unary.round
-    rsqrt = unary.rsqrt
-    sigmoid = unary.sigmoid
-    sign = unary.sign
-    sin = unary.sin
-    sqrt = unary.sqrt
-    tanh = unary.tanh
-
-    relu = activations.relu
-    relu_ = activations.relu_
-
-    log_softmax = softmaxes.log_softmax
-    softmax = softmaxes.softmax
-
-    allclose = comparison.allclose
-    bitwise_and = comparison.bitwise_and
-    bitwise_not = comparison.bitwise_not
-    bitwise_or = comparison.bitwise_or
-    bitwise_xor = comparison.bitwise_xor
-    eq = comparison.eq
-    equal = comparison.equal
-    ge = comparison.ge
-    gt = comparison.gt
-    isclose = comparison.isclose
-    isfinite = comparison.isfinite
-    isinf = comparison.isinf
-    isnan = comparison.isnan
-    le = comparison.le
-    lt = comparison.lt
-    masked_fill = comparison.masked_fill
-    ne = comparison.ne
-
-    logical_and = logical.logical_and
-    logical_and_ = logical.logical_and_
-    logical_not = logical.logical_not
-    logical_not_ = logical.logical_not_
-    logical_or = logical.logical_or
-    logical_or_ = logical.logical_or_
-    logical_xor = logical.logical_xor
-    logical_xor_ = logical.logical_xor_
-
-    all = reductions.all
-    amax = reductions.amax
-    amin = reductions.amin
-    any = reductions.any
-    argmax = reductions.argmax
-    argmin = reductions.argmin
-    logsumexp = reductions.logsumexp
-    max = reductions.max
-    mean = reductions.mean
-    min = reductions.min
-    norm = reductions.norm
-    std = reductions.std
-    sum = reductions.sum
-    sum_to_size = reductions.sum_to_size
-    var = reductions.var
-
-    bmm = products.bmm
-    dot = products.dot
-    matmul = products.matmul
-    mm = products.mm
-    outer = products.outer
-
-    flip = joining.flip
-    repeat = joining.repeat
-    repeat_interleave = joining.repeat_interleave
-    roll = joining.roll
-    tril = joining.tril
-    triu = joining.triu
-
-    gather = gathering.gather
-    index_select = gathering.index_select
-    scatter = gathering.scatter
-    scatter_ = gathering.scatter_
-    scatter_add = gathering.scatter_add
-    scatter_add_ = gathering.scatter_add_
-
-    cumsum = scans.cumsum
-    nonzero = scans.nonzero
-
-    argsort = sorting.argsort
-    sort = sorting.sort
-    topk = sorting.topk
-
-    add_ = writes.add_
-    addcdiv_ = writes.addcdiv_
-    addcmul_ = writes.addcmul_
-    clamp_ = writes.clamp_
-    copy_ = writes.copy_
-    div_ = writes.div_
-    exp_ = writes.exp_
-    fill_ = writes.fill_
-    lerp_ = writes.lerp_
-    masked_fill_ = writes.masked_fill_
-    mul_ = writes.mul_
-    neg_ = writes.neg_
-    pow_ = writes.pow_
-    sqrt_ = writes.sqrt_
-    sub_ = writes.sub_
-    zero_ = writes.zero_
-
-    bernoulli = choosing.bernoulli
-    multinomial = choosing.multinomial
-    normal_ = random.normal_
-    uniform_ = random.uniform_
 
 
 TensorBase._concrete = Tensor
