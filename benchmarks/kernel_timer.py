@@ -133,7 +133,10 @@ class MinifwTimer(Timer):
 
         def compiled(inputs: Sequence[Any]) -> Call:
             function = case.fused or case.plain
-            return Call(fw.compile(lambda: function(*inputs), fullgraph=True), inputs)
+            if len(case.bytes) == 1:
+                return Call(fw.compile(lambda: function(*inputs), fullgraph=True), inputs)
+            # As arguments: like a step's own values, nobody can change them before backward.
+            return Call(functools.partial(fw.compile(function, fullgraph=True), *inputs), inputs)
 
         calls = list(map(compiled, sets))
         with mock.patch.object(backend, "allocate", allocate_for_good):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import run, scaling
+from benchmarks import generation, run, scaling
 from benchmarks.contender import build_batches
 from benchmarks.costs import memory_estimate, product_flops
 from benchmarks.models import MODELS, nn
@@ -111,3 +111,10 @@ def test_scaling_sets_each_size_against_the_base(capsys):
     rows = rows_of(capsys.readouterr().out)
     assert [row[0] for row in rows] == ["char", "10x batch", "10x layers", "10x length"]
     assert rows[0][2].endswith("(1.0x)") and rows[1][1].endswith("(10.0x)")
+
+
+def test_the_growing_context_is_timed_at_new_and_known_lengths(capsys):
+    generation.main(["--miniature", "--device", "cpu"])
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[3].strip() for row in rows] == ["new", "seen before"] * 2
+    assert all(0 < float(row[4]) <= float(row[6]) for row in rows)

@@ -1,5 +1,8 @@
 """Row groups, recomputation, sums of gradients and the head."""
 
+import math
+
+import numpy as np
 import pytest
 
 import minifw
@@ -129,6 +132,24 @@ def written_between(x, gain, shift):
 )
 def test_row_groups_change_no_result(cuda, function):
     differentiated(function, cuda, (6, 6))
+
+
+def test_a_rows_division_by_one_number_is_rounded_like_any_other(cuda):
+    edges = [0.0, -0.0, math.inf, -math.inf, math.nan, 3e38, 1e-44, 1e-35, 1e35]
+    scales = minifw.tensor([*edges, -3.0, 0.1, 7.0, 1e-20, 1e20], device=cuda)[:, None]
+    x = minifw.cat([minifw.tensor(edges, device=cuda), randn(503, device=cuda)])
+    x, ones = x.repeat(len(scales), 1), minifw.ones(len(scales), 512, device=cuda)
+
+    def divided(x, ones):
+        return x / (ones.amax(-1, keepdim=True) * scales)
+
+    compiled = minifw.compile(divided)
+    got, expected = (f(x, ones).cpu().numpy() for f in (compiled, divided))
+    assert launches(compiled) == {"row_group": 1}
+    is_tiny = (x.abs() < 1e-30).cpu().numpy()  # the step's remainder is then subnormal
+    np.testing.assert_array_equal(got[~is_tiny], expected[~is_tiny])
+    np.testing.assert_allclose(got[is_tiny], expected[is_tiny], rtol=2**-23, atol=2**-149)
+    assert (np.signbit(got) == np.signbit(expected))[expected == 0].all()
 
 
 def linear_step(device, dtype, forward, *, accumulates=False, classes=24):

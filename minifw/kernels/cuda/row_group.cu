@@ -43,6 +43,16 @@ template <class T, class Value> INLINE void write(T* start, int64 step, const Ro
   EACH_PACK_IN_ROW store(start + column_of(pack) * (VECTOR > 1 ? 1 : step), row[pack]);
 }
 
+// A row's many divisions by one number. One Newton step makes each product with the inverse the
+// rounded quotient, at a third of a division's instructions. If x is under 1e-30, the last bit may
+// differ.
+INLINE bool has_inverse(float y) { return fabs(y) > 1e-30f && fabs(y) < 1e30f; }
+INLINE float divide_by_inverse(float x, float y) {
+  const float inverse = 1 / y, rough = x * inverse;
+  const float quotient = fma(fma(-y, rough, x), inverse, rough);
+  return fabs(quotient) > 0 ? quotient : rough;  // which keeps infinities, and a zero's sign
+}
+
 INLINE void finish_columns(Word partials, const Row<Sum>& sums) {
   Sum* own = static_cast<Sum*>(partials.pointer) + int64(blockIdx.x) * WIDTH;
   EACH(pack, PACKS) store_column_sums(own + column_of(pack), sums[pack], in_row(pack));
@@ -64,10 +74,11 @@ KERNEL(THREADS) {
     const bool active = row >= 0;
     Index offsets[OPERANDS];
     args.strides.locate(active ? row : 0, offsets);
-    const bool has_next = row >= stride;
+    const bool has_next = WALKS && row >= stride;
     Index next[OPERANDS];
     args.strides.locate(has_next ? row - stride : 0, next);
     STEPS
+    if (!WALKS) break;  // there is a block for every row
   }
   FINISH
 }

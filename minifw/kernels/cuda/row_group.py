@@ -24,6 +24,7 @@ from minifw.kernels.source import number_line, step_lines
 
 ELEMENTS_PER_THREAD = 16
 SUMMING_BLOCKS = 2  # per multiprocessor, if each leaves partial sums
+DIVISION = "x / y"
 
 
 class Code:
@@ -60,12 +61,19 @@ class Code:
 
     def _map(self, i: int, step: Step, line: str) -> None:
         varying = sorted(self._varies.intersection(x.source for x in step.operands))
-        if varying:
-            self._varies.add(i)
-            names = " ".join(f"const auto v{x} = {self._element(x)};" for x in varying)
-            body = f"{names} {line} {self._element(i)} = v{i};"
-            line = f"Row<{step.result.name}> r{i}; EACH_ELEMENT {{ {body} }}"
-        self.steps.append(line)
+        if not varying:
+            self.steps.append(line)
+            return
+        self._varies.add(i)
+        names = " ".join(f"const auto v{x} = {self._element(x)};" for x in varying)
+        loop = f"EACH_ELEMENT {{ {names} {line} {self._element(i)} = v{i}; }}"
+        divisor = step.operands[-1]
+        divides = step.expression == DIVISION and dtypes.widened(divisor.dtype) is dtypes.float32
+        if divides and divisor.source not in varying:
+            quick = loop.replace(DIVISION, "divide_by_inverse(x, y)")
+            value = f"widen(convert<{divisor.dtype.name}>(v{divisor.source}))"
+            loop = f"if (has_inverse({value})) {{ {quick} }} else {{ {loop} }}"
+        self.steps.append(f"Row<{step.result.name}> r{i}; {loop}")
 
     def _fold(self, i: int, step: Step) -> None:
         assert step.fold is not None
@@ -75,8 +83,9 @@ class Code:
             self.set_up.append(f"Row<Sum> r{i} = {{}};")
             self.steps.append(f"if (active) EACH_ELEMENT r{i}[pack][lane] += widen({element});")
             return
+        counts = step.operands[0].dtype is dtypes.bool and step.result is dtypes.int64
         self.steps += [
-            f"{step.result.name} v{i}; {{ using T = {step.result.name};",
+            f"{step.result.name} v{i}; {{ using T = {'int32' if counts else step.result.name};",
             f"const auto combine = [](T x, T y) -> T {{ return {step.expression}; }};",
             f"T own = {step.fold.identity};",
             f"EACH_ELEMENT own = combine(own, convert<T>({element}));",
@@ -143,6 +152,7 @@ def plan_row_group(backend: CudaBackend, signature: Signature) -> Plan:
         ROW_THREADS=row_threads,
         WIDTH=width,
         VECTOR=vector,
+        WALKS=bool(summed),
         **Code(formula, operands, inputs).constants(),
     )
     fields = rows, *(each[-1] for each in strides), *strides_fields(sizes, steps)

@@ -14,6 +14,16 @@ template <class T> INLINE T lowest() {
 // NaN wins, as in PyTorch.
 template <class T> INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
 template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }
+#if __CUDA_ARCH__ >= 800
+template <> INLINE float maximum(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+template <> INLINE float minimum(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+#endif
 
 template <class T> INLINE T absolute(T x) {
   if constexpr (is_float<T>) return fabs(x);
