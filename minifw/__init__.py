@@ -7,7 +7,13 @@ from minifw import _functions, amp, autograd, backends, compiler, cuda, fft, nn,
 from minifw._compile import compile
 from minifw._functions import *  # noqa: F403
 from minifw._tensor import Tensor
-from minifw.core.device import device
+from minifw.backends import (
+    are_deterministic_algorithms_enabled,
+    get_float32_matmul_precision,
+    set_float32_matmul_precision,
+    use_deterministic_algorithms,
+)
+from minifw.core.device import device, get_default_device, set_default_device
 from minifw.core.dtypes import (
     bfloat16,
     bool,
@@ -24,7 +30,7 @@ from minifw.core.dtypes import (
     promote_types,
     uint8,
 )
-from minifw.core.generator import Generator
+from minifw.core.generator import Generator, default_generator
 from minifw.core.layout import Size, channels_last, contiguous_format, preserve_format
 from minifw.core.missing import module_getattr
 from minifw.core.modes import (
@@ -36,12 +42,24 @@ from minifw.core.modes import (
     no_grad,
     set_grad_enabled,
 )
+from minifw.ops.sharing import from_dlpack
+from minifw.random import seed
 from minifw.serialization import load, save
 
 __version__ = "0.1.0"
 
-half, float, double, int, long = float16, float32, float64, int32, int64
+half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
 cfloat, cdouble = complex64, complex128
+
+
+def as_torch() -> None:
+    """From now on, `import torch` and its submodules give minifw. Call it before they are imported.
+
+    That holds in this process and its `multiprocessing` workers, not in programs that it starts.
+    """
+    from minifw._as_torch import install  # which imports multiprocessing
+
+    install()
 
 
 def is_tensor(obj: object) -> builtins.bool:
@@ -53,6 +71,8 @@ __all__ = [
     "Size",
     "Tensor",
     "amp",
+    "are_deterministic_algorithms_enabled",
+    "as_torch",
     "autocast",
     "autograd",
     "backends",
@@ -67,6 +87,7 @@ __all__ = [
     "complex128",
     "contiguous_format",
     "cuda",
+    "default_generator",
     "device",
     "double",
     "dtype",
@@ -76,6 +97,9 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "from_dlpack",
+    "get_default_device",
+    "get_float32_matmul_precision",
     "half",
     "inf",
     "inference_mode",
@@ -97,8 +121,13 @@ __all__ = [
     "preserve_format",
     "promote_types",
     "save",
+    "seed",
+    "set_default_device",
+    "set_float32_matmul_precision",
     "set_grad_enabled",
+    "short",
     "uint8",
+    "use_deterministic_algorithms",
 ]
 __all__ += _functions.__all__
 __getattr__ = module_getattr(__name__)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from minifw.compiler.function import CompiledFunction
+from minifw.compiler.function import CompiledFunction, compile_function
+from minifw.core.drawing import Drawing
 from minifw.nn.modules.module import Module
-
-MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 class CompiledModule(Module):
@@ -30,6 +29,10 @@ class CompiledModule(Module):
 
     def explain(self) -> str:
         return str(self._compiled.explain())
+
+    def graph(self, *, fused: bool = True) -> Drawing:
+        drawing: Drawing = self._compiled.graph(fused=fused)
+        return drawing
 
     def train(self, mode: bool = True) -> CompiledModule:
         self._orig_mod.train(mode)
@@ -66,7 +69,9 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
+    backend: str = "inductor",
     mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
     disable: bool = False,
     without: Collection[str] = (),
 ) -> Any:
@@ -74,17 +79,13 @@ def compile(
 
     The result gives what the original gives, and offers `fusion_stats` and `explain()`. With
     `fullgraph`, a step that cannot be replayed raises instead of running eagerly. `without` names
-    passes to switch off. `dynamic` and `mode` are accepted for PyTorch's sake and change nothing:
-    each shape gets a trace of its own.
+    passes to switch off. `dynamic`, `backend`, `mode` and `options` are accepted for PyTorch's sake
+    and change nothing: each shape gets a trace of its own.
     """
-    if mode not in MODES:
-        raise ValueError(f"compile: mode must be one of {MODES}, not {mode!r}.")
+    chosen: dict[str, Any] = {"fullgraph": fullgraph, "disable": disable, "without": without}
     if model is None:
-        return functools.partial(compile, fullgraph=fullgraph, disable=disable, without=without)
-    if not callable(model):
-        raise TypeError(f"compile: expected a function or a Module, not {type(model).__name__}.")
-    if disable:
-        return model
-    if isinstance(model, Module):
+        return functools.partial(compile, backend=backend, mode=mode, **chosen)
+    compiled = compile_function(model, backend=backend, mode=mode, **chosen)
+    if isinstance(model, Module) and not disable:
         return CompiledModule(model, fullgraph, without)
-    return CompiledFunction(model, fullgraph, without)
+    return compiled

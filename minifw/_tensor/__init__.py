@@ -6,7 +6,7 @@ import builtins
 import copy
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
@@ -17,11 +17,12 @@ from minifw.core.device import DeviceLike
 from minifw.core.device import device as Device
 from minifw.core.dtypes import Array
 from minifw.core.layout import MemoryFormat, Size, check_dim, contiguous_format
+from minifw.core.missing import missing_name
 from minifw.core.state import Mode, interrupt_trace, state
-from minifw.core.storage import Storage
+from minifw.core.storage import PinnedStorage, Storage
 from minifw.core.tape import Edge, Hook, Leaf, Record, RemovableHandle
 from minifw.core.tensor_base import TensorBase, wrap
-from minifw.ops import conversion, creation, gradients, views
+from minifw.ops import conversion, creation, gradients, sharing, views
 from minifw.ops.elementwise import TensorLike
 
 
@@ -45,6 +46,11 @@ class Tensor(OpMethods, TensorBase):
         self._storage, self._layout, self._offset = other._storage, other._layout, other._offset
         self._edge = self._leaf = self._base = self._base_edge = None
 
+    if not TYPE_CHECKING:  # which would then accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            raise missing_name("Tensor", name, self.__dir__)
+
     # Layout
 
     @property
@@ -66,6 +72,23 @@ class Tensor(OpMethods, TensorBase):
     @property
     def is_cuda(self) -> builtins.bool:
         return self.device.type == "cuda"
+
+    @property
+    def is_cpu(self) -> builtins.bool:
+        return self.device.type == "cpu"
+
+    @property
+    def is_meta(self) -> builtins.bool:
+        return self.device.type == "meta"
+
+    is_sparse = False  # optimizers ask
+
+    def is_pinned(self) -> builtins.bool:
+        return type(self._storage) is PinnedStorage
+
+    def get_device(self) -> builtins.int:
+        """The device's index, or -1 if it has none."""
+        return -1 if self.device.index is None else self.device.index
 
     @property
     def T(self) -> Tensor:
@@ -132,6 +155,14 @@ class Tensor(OpMethods, TensorBase):
 
     def element_size(self) -> builtins.int:
         return self._layout.dtype.itemsize
+
+    @property
+    def itemsize(self) -> builtins.int:
+        return self.element_size()
+
+    @property
+    def nbytes(self) -> builtins.int:
+        return self.numel() * self.element_size()
 
     def __len__(self) -> builtins.int:
         if not self.ndim:
@@ -209,6 +240,15 @@ class Tensor(OpMethods, TensorBase):
     def detach(self) -> Tensor:
         return self._alias()
 
+    def detach_(self) -> Self:
+        """Forget this tensor's history."""
+        if self._base is not None:
+            raise RuntimeError("detach_: a view shares its base's history. Use .detach().")
+        if self.is_leaf:
+            return self.requires_grad_(False)
+        self._set_history(None)
+        return self
+
     def register_hook(self, hook: Hook) -> RemovableHandle:
         """Call `hook` with this tensor's gradient. What it returns replaces the gradient."""
         edge = self._current_edge()
@@ -276,6 +316,9 @@ class Tensor(OpMethods, TensorBase):
     def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Array:
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
+    __dlpack__, __dlpack_device__ = sharing.to_dlpack, sharing.dlpack_device
+    __cuda_array_interface__ = property(sharing.cuda_array_interface)
+
     def __bool__(self) -> builtins.bool:
         if self.numel() != 1:
             raise RuntimeError(
@@ -305,6 +348,8 @@ class Tensor(OpMethods, TensorBase):
         return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
 
     def __repr__(self) -> str:
+        if self.is_meta:
+            return f"tensor(..., device='meta', size={tuple(self.shape)}, dtype={self.dtype})"
         return describe_tensor(self)
 
     __hash__ = object.__hash__  # `==` compares elements, so identity must be asked for
@@ -334,6 +379,7 @@ class Tensor(OpMethods, TensorBase):
     to = conversion.to
     clone = conversion.clone
     contiguous = conversion.contiguous
+    pin_memory = conversion.pin_memory
     _copied_as = conversion.copied_as
 
     def type_as(self, other: Tensor) -> Tensor:
@@ -343,7 +389,10 @@ class Tensor(OpMethods, TensorBase):
         return self.to("cpu")
 
     def cuda(self, device: DeviceLike | None = None, non_blocking: builtins.bool = False) -> Tensor:
-        return self.to("cuda" if device is None else device)
+        return self.to("cuda" if device is None else device, non_blocking=non_blocking)
+
+    def record_stream(self, stream: object) -> None:
+        """Nothing to do: minifw keeps its work in one order across streams."""
 
     bool = _cast(dtypes.bool)
     int = _cast(dtypes.int32)

@@ -9,12 +9,16 @@ from collections.abc import Sequence
 
 from minifw.cli._arguments import build_parser
 from minifw.cli._errors import UserError
+from minifw.cli._script import run_script
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    if list(argv[:1]) == ["run"]:  # the script owns its flags, its output and its errors
+        return run_script(argv[1:])
     args = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A sample may hold characters that the terminal lacks, and a log is read as it grows.

@@ -16,7 +16,7 @@ from minifw.compiler.trees import flatten
 from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT
 from minifw.core.op import OpRecord
-from minifw.core.state import Mode, state, strided
+from minifw.core.state import Mode, process, state, strided
 from minifw.core.storage import Storage
 
 
@@ -51,7 +51,7 @@ class Arguments:
         if key[0] != self.structure:
             return "the arguments' structure changed"
         if key[1] != self.key[1]:
-            return "grad mode, autocast or a switch in minifw.backends changed"
+            return "grad mode, autocast, the default device or a switch in minifw.backends changed"
         index = next(i for i, old in enumerate(key[2:]) if old != self.key[2 + i])
         leaf = self.leaves[index]
         if isinstance(leaf, Tensor) and not any(leaf is tensor for tensor in self.tensors):
@@ -76,7 +76,8 @@ class Arguments:
 
 
 def current_modes() -> tuple[Any, ...]:
-    return state.grad_enabled, strided._values(), *state.autocast.items()
+    switches = strided._values(), process.numerics, process.gpu_index, state.default_devices[-1]
+    return state.grad_enabled, switches, *state.autocast.items()
 
 
 def has_attributes(tensor: Tensor) -> bool:

@@ -38,6 +38,16 @@ def records_behind(edges: Sequence[Edge], first_sequence: int) -> list[Record]:
     return list(found)
 
 
+def exits_of(records: Sequence[Record], first_sequence: int) -> dict[Edge, Layout]:
+    """Where the records end: at weights, at arguments, and at other history from outside."""
+    return {
+        edge: layout
+        for record in records
+        for edge, layout in zip(record.edges, record.layouts, strict=True)
+        if edge is not None and edge[0].sequence < first_sequence
+    }
+
+
 def is_spent(edge: Edge, first_sequence: int) -> bool:
     """Whether backward from `edge` would fail, as it does after the step's own backward."""
     return any(
@@ -108,13 +118,7 @@ class History:
         inner = {edge for record in records for edge in record.edges}
         self.inner_outputs = {i for i, edge in enumerate(self._roots.values()) if edge in inner}
 
-        # Where the template ends: at weights, at arguments, and at other history from outside.
-        self._exits: dict[Edge, Layout] = {
-            edge: layout
-            for record in records
-            for edge, layout in zip(record.edges, record.layouts, strict=True)
-            if edge is not None and edge[0].sequence < start
-        }
+        self._exits = exits_of(records, start)
         numbers = {edge: number for number, edge in enumerate(argument_edges)}
         self._sources = [numbers.get(edge, edge) for edge in self._exits]
         self._compiled = compile_backward(self._run_template, tape_state=python_state_of(records))

@@ -32,9 +32,10 @@ class Snapshot:
         self._storage, self._writes, self._bytes = storage, storage.writes.total, _bytes_of(storage)
 
     def is_current(self, _: None) -> bool:
-        """NumPy can write to the CPU's memory unseen, so there the bytes are always compared."""
+        """Where NumPy or another library could write unseen, the bytes are always compared."""
         storage = self._storage
-        if storage.backend.runs_references or storage.writes.total != self._writes:
+        is_shared = storage.backend.runs_references or storage.writes.may_be_unseen
+        if is_shared or storage.writes.total != self._writes:
             if _bytes_of(storage) != self._bytes:
                 _changeable.add(storage)
                 return False

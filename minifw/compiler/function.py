@@ -16,8 +16,11 @@ from minifw.compiler.obstacles import SHARED_MEMORY, find_obstacle, storages_to_
 from minifw.compiler.passes.pipeline import Pipeline, checked_names
 from minifw.compiler.recorder import record
 from minifw.compiler.recording import Recording
-from minifw.compiler.tracer import Tracer, user_frame
+from minifw.compiler.sketches import sketch
+from minifw.compiler.tracer import Tracer
 from minifw.compiler.tracing import Trace
+from minifw.core.drawing import Drawing
+from minifw.core.frames import user_frame
 from minifw.core.state import state
 from minifw.core.storage import Storage
 
@@ -26,6 +29,7 @@ DISCARDS_BEFORE_GIVING_UP = 3
 REPLAYS_THAT_PAY_FOR_A_TRACE = 8
 UNPAID_TRACES_BEFORE_BACKING_OFF = 8
 LONGEST_PAUSE = 256  # calls between traces, while tracing never pays
+MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 ADVICE = {
     "it reads a tensor's value": " If that is `return loss.item()`, return the tensor instead.",
     "it moves a tensor": " Make it there with `device=`, or move it before the call.",
@@ -80,7 +84,8 @@ class CompiledFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         cache = self._cache
-        if state.tracer is not None:  # part of an enclosing step
+        # Part of an enclosing step; or each op must run by itself, for its line to be known.
+        if state.tracer is not None or state.detects_anomalies:
             return self._function(*args, **kwargs)
         arguments = Arguments(args, kwargs, cache.pinned)
         with cache.lock:
@@ -196,6 +201,19 @@ class CompiledFunction:
         recordings = self._cache.recordings
         return dict(recordings[0].report.counts) if recordings else {}
 
+    def graph(self, *, fused: bool = True) -> Drawing:
+        """A picture of the trace that was used last: its launches, or with `fused=False` its ops
+        as they were written, up to the first backward.
+        """
+        if not self._cache.recordings:
+            raise RuntimeError(f"{self._label} has no trace yet. Call it first, or see explain().")
+        recording = self._cache.recordings[0]
+        assert recording.report.unfused is not None
+        return sketch(recording.program.nodes) if fused else recording.report.unfused
+
+    def _repr_svg_(self) -> str | None:
+        return self.graph().svg() if self._cache.recordings else None
+
     def explain(self) -> str:
         """A report on the trace that was used last: passes, near misses, launches and memory."""
         cache = self._cache
@@ -207,6 +225,27 @@ class CompiledFunction:
         if cache.recordings:
             lines += _described(cache.recordings[0])
         return "\n".join(lines)
+
+
+def compile_function(
+    function: Callable[..., Any],
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: str = "inductor",
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    disable: bool = False,
+    without: Collection[str] = (),
+) -> Callable[..., Any]:
+    """`minifw.compile`, once it has something to compile."""
+    if mode not in MODES:
+        raise ValueError(f"compile: mode must be one of {MODES}, not {mode!r}.")
+    if not isinstance(backend, str):
+        raise TypeError("compile: minifw has no graph to give a backend of your own. Write a Pass.")
+    if not callable(function):
+        raise TypeError(f"compile: expected a function or a Module, not {type(function).__name__}.")
+    return function if disable else CompiledFunction(function, fullgraph, without)
 
 
 def _described(recording: Recording) -> list[str]:

@@ -17,6 +17,7 @@ from minifw.compiler.ordering import waits_of
 from minifw.compiler.places import Origin, Place, Slot
 from minifw.core.backend import Backend, Launch, Plan
 from minifw.core.dtypes import Array
+from minifw.core.state import Observer, process
 from minifw.core.storage import Storage
 from minifw.core.tensor_base import wrap
 from minifw.ops.elementwise import COPY
@@ -104,6 +105,10 @@ class Program:
             counts[node.op.name] += plan.kernels
         return counts
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for node, _ in self._steps]
+
     def address(self, slot: Slot) -> int:
         buffer, start = self._homes[slot]
         return buffer.pointer + start
@@ -117,10 +122,11 @@ class Program:
         """Run on these arguments, with `self.outside` at these addresses."""
         backend = self.backend
         addresses = (*map(Buffer.reclaim, self._buffers), *outside)
-        if addresses not in self._captures:
-            if len(self._captures) == CACHED_CAPTURES:
-                del self._captures[next(iter(self._captures))]
-            self._captures[addresses] = backend.capture(self._launches(outside))
+        replay: Callable[[], None]
+        if process.observer is not None:
+            replay = functools.partial(self._launch_observed, process.observer, outside)
+        else:
+            replay = self._captures.get(addresses) or self._capture(addresses, outside)
         for slot, tensor in arguments.items():
             _copy(self._stand_in(slot, tensor), tensor)
         if self._feeds:
@@ -128,7 +134,18 @@ class Program:
                 start = self._homes[slot][1]
                 self._staging[start : start + slot.nbytes] = read().reshape(-1).view(np.uint8)
             backend.upload(self._feed_buffer.pointer, self._staging)
-        self._captures[addresses]()
+        replay()
+
+    def _capture(self, addresses: tuple[int, ...], outside: list[int]) -> Any:
+        if len(self._captures) == CACHED_CAPTURES:
+            del self._captures[next(iter(self._captures))]
+        self._captures[addresses] = self.backend.capture(self._launches(outside))
+        return self._captures[addresses]
+
+    def _launch_observed(self, observer: Observer, outside: list[int]) -> None:
+        """One launch at a time: a graph would show as one."""
+        for node, (plan, arguments, _) in zip(self.nodes, self._launches(outside), strict=True):
+            node.op.launch_observed(observer, self.backend, plan, node.described_inputs, arguments)
 
     def copy_back(self, slot: Slot, argument: Tensor) -> None:
         _copy(argument, self._stand_in(slot, argument))

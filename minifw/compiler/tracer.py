@@ -5,13 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import os
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from pathlib import Path
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +20,7 @@ from minifw.compiler.places import Origin, Place, Slot
 from minifw.core import dtypes, host
 from minifw.core.backend import Backend
 from minifw.core.dtypes import Array
+from minifw.core.frames import user_line
 from minifw.core.generator import Generator
 from minifw.core.layout import Layout
 from minifw.core.op import Op
@@ -32,8 +29,6 @@ from minifw.core.storage import Storage, Writes
 from minifw.core.tape import Edge, Leaf, Record, next_sequence
 from minifw.core.tensor_base import wrap
 from minifw.ops.elementwise import Elementwise
-
-_PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"  # its models count as users' code
 
 
 class GradAtEntry(NamedTuple):
@@ -145,7 +140,7 @@ class Tracer:
 
     def draw(self, backend: Backend, generator: Generator) -> tuple[Tensor, int]:
         if not self._stays_on(backend):
-            return generator._draw(backend)
+            return generator._draw_anew(backend)
         draws = self.draws
         if generator not in self._keys:
             layout = Layout.dense(dtypes.int64, (2,))
@@ -263,19 +258,3 @@ def _is_watched(output: Tensor | None) -> bool:
 def _weak_edge(value: Any) -> WeakEdge | None:
     edge = value._current_edge() if isinstance(value, Tensor) else None
     return edge and WeakEdge(weakref.ref(edge[0]), edge[1])
-
-
-def user_frame() -> tuple[FrameType, int]:
-    """The innermost frame that is not the framework's, and its `stacklevel` for the caller."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(_PACKAGE) or file.startswith(f"{_PACKAGE}models"):
-            break
-        frame, level = frame.f_back, level + 1
-    return frame, level
-
-
-def user_line() -> str:
-    frame, _ = user_frame()
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

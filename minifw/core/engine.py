@@ -85,6 +85,26 @@ def _apply_hooks(record: Record, grads: list[Tensor | None]) -> None:
             grads[output] = changed
 
 
+def _checked_backward(record: Record, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+    """`record.backward`, under `detect_anomaly`."""
+    where = (
+        f"Its forward ran at:\n{record.origin}"
+        if record.origin
+        else "To see where its forward ran, run that under detect_anomaly too."
+    )
+    try:
+        results = record.backward(grads, needs)
+    except Exception as error:
+        error.add_note(f"This was in the backward of {record.name()}. {where}")
+        raise
+    for index, (result, need) in enumerate(zip(results, needs, strict=True)):
+        if need and result is not None and result.detach().isnan().any():
+            raise RuntimeError(
+                f"the backward of {record.name()} returned nan for input {index}. {where}"
+            )
+    return results
+
+
 def run_backward(
     roots: Sequence[tuple[Edge, Tensor]],
     targets: Collection[Edge] | None = None,
@@ -107,6 +127,7 @@ def run_backward(
     found: dict[Edge, Tensor] = {}
     private: set[Record] = set()  # leaves whose pending gradient nothing else holds
     may_hand_over = state.tracer is None and not create_graph
+    checks = state.detects_anomalies
 
     def send(edge: Edge, grad: Tensor) -> None:
         record, output = edge
@@ -139,7 +160,7 @@ def run_backward(
             needs = list(map(bool, record.edges))
         if record in stop or True not in needs:
             return
-        results = record.backward(grads, needs)
+        results = (_checked_backward if checks else type(record).backward)(record, grads, needs)
         for need, edge, layout, result in zip(
             needs, record.edges, record.layouts, results, strict=True
         ):

@@ -1,4 +1,4 @@
-"""Elementwise work as data: what the ops hand to a back end's `map` kernel."""
+"""Work as data: what the ops hand to a back end's generated kernels, such as `map`."""
 
 from __future__ import annotations
 
@@ -37,3 +37,13 @@ class Step(NamedTuple):
 class Formula(NamedTuple):
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]  # numbered like `Operand.source`
+
+
+class UserCode(NamedTuple):
+    """What a `minifw.extension.Kernel` hands to a back end's `user` kernel."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    cuda: str | None
+    c: str | None
+    header: str

@@ -66,6 +66,9 @@ class Generator:
 
     def _draw(self, backend: Backend) -> tuple[Tensor, int]:
         """The `key` and `call` of one random op. Its call number is `key[1] + call`."""
+        return (state.draw or Generator._draw_anew)(self, backend)
+
+    def _draw_anew(self, backend: Backend) -> tuple[Tensor, int]:
         if state.tracer is not None:
             return state.tracer.draw(backend, self)
         if backend not in self._keys:

@@ -19,11 +19,13 @@ if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
 
-def upload(backend: Backend, array: Array) -> Tensor:
+def upload(backend: Backend, array: Array, *, non_blocking: bool = False) -> Tensor:
     """A contiguous copy of `array` on a device. Never traced."""
     layout = Layout.dense(dtypes.from_numpy(array.dtype), array.shape)
     storage = Storage(backend, array.nbytes, *backend.allocate(array.nbytes))
-    backend.upload(storage.pointer, np.ascontiguousarray(array))
+    packed = np.ascontiguousarray(array)
+    backend.upload(storage.pointer, packed)
+    backend.settle_upload(packed, non_blocking=non_blocking)
     return wrap(storage, layout)
 
 
@@ -44,7 +46,7 @@ def to_array(tensor: Tensor) -> Array:
     if storage.backend.device.type == "cpu":
         start, memory = tensor._pointer - storage.owner.ctypes.data, storage.owner
     else:
-        memory, start = np.empty(layout.nbytes, np.uint8), 0
+        memory, start = np.empty(layout.nbytes * storage.backend.holds_values, np.uint8), 0
         storage.backend.download(tensor._pointer, memory)
     if layout.numel == 0:
         return np.empty(layout.shape, layout.dtype.numpy)

@@ -9,16 +9,31 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 
-def missing_name(owner: str, name: str, offered: Iterable[str]) -> AttributeError:
-    message = f"{owner} has no attribute {name!r}."
-    if not name.startswith("_"):  # Python and libraries probe for those, and nobody reads the error
+class _Explanation:
+    """Worded only if someone reads it: `hasattr` must stay cheap."""
+
+    def __init__(self, owner: str, name: str, offered: Callable[[], Iterable[str]]) -> None:
+        self._owner, self._name, self._offered = owner, name, offered
+
+    def __str__(self) -> str:
         import difflib
 
-        public = [each for each in offered if not each.startswith("_")]
-        nearest = difflib.get_close_matches(name, public, n=1, cutoff=0.5)
-        message += " If PyTorch has it, it is in the part of PyTorch that minifw lacks."
-        message += "".join(f" The nearest name is {each!r}." for each in nearest)
-    return AttributeError(message)
+        public = [each for each in self._offered() if not each.startswith("_")]
+        nearest = difflib.get_close_matches(self._name, public, n=1, cutoff=0.5)
+        return (
+            f"{self._owner} has no attribute {self._name!r}. If PyTorch has it, minifw lacks it."
+            + "".join(f" The nearest name is {each!r}." for each in nearest)
+        )
+
+    __repr__ = __str__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def missing_name(owner: str, name: str, offered: Callable[[], Iterable[str]]) -> AttributeError:
+    # With no `obj`, a traceback adds no second suggestion of its own.
+    return AttributeError(_Explanation(owner, name, offered), name=name, obj=None)
 
 
 def module_getattr(module_name: str) -> Callable[[str], Any]:
@@ -29,6 +44,6 @@ def module_getattr(module_name: str) -> Callable[[str], Any]:
         may_be_submodule = "__path__" in vars(module) and name.isidentifier()
         if may_be_submodule and not name.startswith("_") and importlib.util.find_spec(full_name):
             return importlib.import_module(full_name)
-        raise missing_name(module_name, name, vars(module).get("__all__", ()))
+        raise missing_name(f"module {module_name!r}", name, lambda: vars(module).get("__all__", ()))
 
     return find

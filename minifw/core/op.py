@@ -17,6 +17,7 @@ gradient). Only the tensors named by the rules that will run stay alive.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
@@ -29,7 +30,7 @@ from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT, Backend, Plan, Signature
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
-from minifw.core.state import Mode, state
+from minifw.core.state import Mode, Observer, process, state
 from minifw.core.storage import host_array
 from minifw.core.tape import Edge, Gradients, Record, Saved
 from minifw.core.tensor_base import TensorBase, allocate, wrap
@@ -138,7 +139,7 @@ class Op:
             if state.tracer is None:  # it has just given up, and the tensors have got their memory
                 self.run(backend, inputs, outputs, settings)
         elif plan := find_plan(self, backend, described, layouts, frozen, aligned):
-            _launch(backend, plan, arguments)
+            self._launch(backend, plan, described, arguments)
         else:
             self.run(backend, inputs, outputs, settings)
         return outputs
@@ -154,9 +155,34 @@ class Op:
         _, described, arguments, aligned = self._read((*inputs, *outputs))
         layouts = described[: len(inputs)], described[len(inputs) :]
         if plan := find_plan(self, backend, *layouts, tuple(settings.items()), aligned):
-            _launch(backend, plan, arguments)
+            self._launch(backend, plan, layouts[0], arguments)
         else:
             self.write_definition(inputs, outputs, settings)
+
+    def _launch(
+        self, backend: Backend, plan: Plan, inputs: Sequence[Any], arguments: list[Any]
+    ) -> None:
+        _owner, workspace = backend.allocate(plan.workspace) if plan.workspace else (None, 0)
+        arguments.append(workspace)
+        if process.observer is None:
+            plan.launch(arguments)
+        else:
+            self.launch_observed(process.observer, backend, plan, inputs, arguments)
+
+    def launch_observed(
+        self,
+        observer: Observer,
+        backend: Backend,
+        plan: Plan,
+        inputs: Sequence[Any],
+        arguments: Sequence[Any],
+    ) -> None:
+        """minifw's own kernels report themselves. A library's are one span."""
+        with contextlib.ExitStack() as spans:
+            spans.enter_context(observer.span("op", self.name, backend, inputs))
+            if plan.library:
+                spans.enter_context(observer.span("kernel", f"{plan.library} {self.name}", backend))
+            plan.launch(arguments)
 
     def define(self, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Sequence[Any]:
         assert self.definition is not None
@@ -352,12 +378,6 @@ def _demands(op: Op, have_history: tuple[bool, ...]) -> Demands:
     )
 
 
-def _launch(backend: Backend, plan: Plan, arguments: list[Any]) -> None:
-    _owner, workspace = backend.allocate(plan.workspace) if plan.workspace else (None, 0)
-    arguments.append(workspace)
-    plan.launch(arguments)
-
-
 def describe(value: Any) -> Any:
     """What a plan may depend on: a tensor's layout, a number's type."""
     if isinstance(value, TensorBase):
@@ -414,7 +434,7 @@ def find_plan(
 ) -> Plan | None:
     """The device's kernel, else the NumPy reference, else None: the definition must run."""
     _refuse_complex(op, inputs)
-    if all(layout is None or layout.numel == 0 for layout in outputs):
+    if not backend.holds_values or all(layout is None or layout.numel == 0 for layout in outputs):
         return Plan(lambda arguments: None, kernels=0)
     signature = Signature(inputs, outputs, dict(settings), aligned)
     if planner := backend.planners.get(op.kernel):
@@ -427,6 +447,13 @@ def find_plan(
         given = ", ".join(str(x.dtype) for x in inputs if isinstance(x, Layout))
         raise NotImplementedError(f"{op.name} is not implemented on {backend.device} for {given}.")
     return None
+
+
+def change_numerics(**switches: Any) -> None:
+    changed = process.numerics._replace(**switches)
+    if changed != process.numerics:
+        process.numerics = changed
+        find_plan.cache_clear()
 
 
 def reference_plan(op: Op, signature: Signature) -> Plan:
@@ -442,4 +469,4 @@ def reference_plan(op: Op, signature: Signature) -> Plan:
         ]
         fill(values[:count], values[count:])
 
-    return Plan(launch)
+    return Plan(launch, library="NumPy")

@@ -6,12 +6,14 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
     from minifw.core.backend import Backend
+    from minifw.core.device import DeviceLike
     from minifw.core.dtypes import Array, dtype
     from minifw.core.generator import Generator
     from minifw.core.op import Op
@@ -56,10 +58,22 @@ class Tracer(Protocol):
         """Run what was recorded and stop tracing."""
 
 
+class Observer(Protocol):
+    """The profiler's view: it is told of every launch, in every thread."""
+
+    def span(
+        self, kind: str, name: str, backend: Backend | None = None, inputs: Sequence[Any] = (), /
+    ) -> AbstractContextManager[None]:
+        """A context around a "range", an "op" or a "kernel"."""
+
+
 class _State(threading.local):
     grad_enabled = True
     autocast: Mapping[str, dtype] = {}  # device type -> half type; replaced, never changed
     tracer: Tracer | None = None
+    default_devices: tuple[DeviceLike, ...] = ("cpu",)  # the thread's own, then its `with` blocks'
+    detects_anomalies = False
+    draw: Callable[[Generator, Backend], tuple[Tensor, int]] | None = None  # see `checkpoint`
 
 
 state = _State()
@@ -77,6 +91,24 @@ class StridedSwitches:
 
 
 strided = StridedSwitches()
+
+
+class Numerics(NamedTuple):
+    """What kernels may trade for speed, in every thread. Plans depend on it."""
+
+    product_precision: str = "highest"  # of float32 products; the others allow TF32
+    tf32_convolutions: bool = False
+    deterministic: bool = False
+
+
+@dataclass(slots=True)
+class _Process:
+    numerics: Numerics
+    gpu_index: int = 0  # of the card that plain "cuda" means
+    observer: Observer | None = None
+
+
+process = _Process(Numerics())
 
 
 class Mode:

@@ -19,6 +19,7 @@ class Writes:
 
     watched = 0  # those that autograd hears of: not through `.data`
     total = 0
+    may_be_unseen = False  # another library has the memory too
 
 
 class Storage:
@@ -35,13 +36,19 @@ class Storage:
 
 
 class BorrowedStorage(Storage):
-    """A NumPy array's memory. Unlike ours, it may overlap other storages."""
+    """Another library's memory. Unlike ours, it may overlap other storages."""
+
+    __slots__ = ()
+
+
+class PinnedStorage(Storage):
+    """Host memory that a GPU reads without the processor's help."""
 
     __slots__ = ()
 
 
 def overlap_unseen(written: Collection[Storage], others: Collection[Storage]) -> bool:
-    """Whether a write to one storage could change another, by way of NumPy."""
+    """Whether a write to one storage could change another, by way of another library."""
     borrowed = [storage for storage in others if type(storage) is BorrowedStorage]
     return any(
         one is not other

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from minifw.core.frames import user_stack
 from minifw.core.layout import Layout
 from minifw.core.state import state
 from minifw.core.tensor_base import TensorBase, wrap
@@ -53,7 +54,16 @@ class Saved:
 class Record:
     """One step of history. `edges[i]` is where input i's gradient goes."""
 
-    __slots__ = ("__weakref__", "edges", "hooks", "layouts", "output_count", "saved", "sequence")
+    __slots__ = (
+        "__weakref__",
+        "edges",
+        "hooks",
+        "layouts",
+        "origin",
+        "output_count",
+        "saved",
+        "sequence",
+    )
 
     def __init__(
         self, edges: Sequence[Edge | None], layouts: Sequence[Any], output_count: int = 1
@@ -64,6 +74,7 @@ class Record:
         self.sequence = next_sequence()
         self.hooks: tuple[tuple[int, Hook], ...] = ()  # each with the output that it watches
         self.saved: dict[Any, Any] | None = {}  # None once backward has freed it
+        self.origin = user_stack() if state.detects_anomalies else None
 
     def name(self) -> str:
         return type(self).__name__
@@ -97,8 +108,18 @@ class Record:
         if self.saved and Saved in map(type, self.saved.values()):
             self.saved = None
 
+    @property
+    def next_functions(self) -> tuple[tuple[Record | None, int], ...]:
+        """Per input, the record that gets its gradient, and which of that record's outputs."""
+        return tuple(edge or (None, 0) for edge in self.edges)
+
     def __repr__(self) -> str:
         return f"<{self.name()}>"
+
+    def _repr_svg_(self) -> str:
+        from minifw.core.drawing import tape_drawing
+
+        return tape_drawing(self).svg()
 
 
 class RemovableHandle:
@@ -112,6 +133,12 @@ class RemovableHandle:
     def remove(self) -> None:
         if (record := self._record()) is not None:
             record.hooks = tuple(entry for entry in record.hooks if entry is not self._entry)
+
+    def __enter__(self) -> RemovableHandle:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
 
 
 class Leaf(Record):

@@ -16,6 +16,10 @@ class Type(str):
     """A C++ type given by name."""
 
 
+class Verbatim(str):
+    """Lines of C++ that stand for themselves."""
+
+
 def declaration(name: str, value: Any) -> str:
     """A type (a dtype, a Layout, or None for Absent), a bool, an int, or C++ text.
 
@@ -26,6 +30,8 @@ def declaration(name: str, value: Any) -> str:
 
 
 def _declaration(name: str, value: Any) -> str:
+    if isinstance(value, Verbatim):
+        return value
     if isinstance(value, Layout):
         value = value.dtype
     if value is None or isinstance(value, dtype | Type):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from minifw.core import dtypes, host
-from minifw.core.backend import Backend, backend_for
+from minifw.core.backend import Backend, Signature, backend_for, is_usable
 from minifw.core.device import DeviceLike
 from minifw.core.layout import Layout, MemoryFormat, contiguous_format, preserve_format
+from minifw.core.op import Op
 from minifw.core.state import interrupt_trace, state
+from minifw.core.storage import PinnedStorage
 from minifw.core.tape import Gradients, Record
-from minifw.core.tensor_base import TensorBase
+from minifw.core.tensor_base import TensorBase, wrap
 from minifw.ops.elementwise import COPY
 
 if TYPE_CHECKING:
@@ -28,18 +30,55 @@ class Transfer(Record):
         return [grad if grad is None else _transfer(grad, self.source) for grad in grads]
 
 
-def _transfer(input: Tensor, backend: Backend) -> Tensor:
+class FreshCopy(Op):
+    """A copy that the compiler keeps, and takes for a value unlike any other."""
+
+    takes_complex = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernel = COPY.kernel
+        self.reference = lambda x, layout: x
+
+    def infer(self, x: Layout, *, layout: Layout) -> Layout:
+        return layout
+
+    def kernel_settings(self, signature: Signature) -> Mapping[str, Any]:
+        return COPY.kernel_settings(signature)
+
+
+FRESH_COPY = FreshCopy()
+
+
+def _transfer(input: Tensor, backend: Backend, non_blocking: bool = False) -> Tensor:
     interrupt_trace(f"it moves a tensor from {input.device} to {backend.device}")
     source = input.detach()
     packed = source if source._layout.is_dense else source.clone()
     flat = packed.as_strided([packed.numel()], [1])
-    result = host.upload(backend, host.to_array(flat))
+    result = host.upload(backend, host.to_array(flat), non_blocking=non_blocking)
     result._layout = packed._layout
     if state.grad_enabled and input.requires_grad:
         record = Transfer([input._current_edge()], [input._layout])
         record.source = input._storage.backend
         result._edge = (record, 0)
     return result
+
+
+def pin_memory(input: Tensor) -> Tensor:
+    """A copy that moves to a GPU faster, and with `non_blocking` while the program goes on.
+
+    Without a GPU, it is the tensor itself.
+    """
+    if input.device.type != "cpu":
+        raise RuntimeError(f"pin_memory: only CPU tensors can be pinned, not {input.device} ones.")
+    if input.is_pinned() or not is_usable("cuda"):
+        return input
+    interrupt_trace("it pins memory")
+    gpu: Any = backend_for("cuda")
+    layout = input._layout.like()
+    memory = gpu.runtime.allocate_pinned(layout.nbytes)
+    storage = PinnedStorage(input._storage.backend, layout.nbytes, memory, memory.ctypes.data)
+    return wrap(storage, layout).copy_(input)
 
 
 def copied_as(input: Tensor, layout: Layout) -> Tensor:
@@ -88,7 +127,7 @@ def to(
     device, dtype = destination(*args, device=device, dtype=dtype)
     result = input
     if device is not None and backend_for(device) is not input._storage.backend:
-        result = _transfer(input, backend_for(device))
+        result = _transfer(input, backend_for(device), non_blocking)
     layout = result._layout
     casts = dtype is not None and dtype is not layout.dtype
     reorders = memory_format is not preserve_format and not (

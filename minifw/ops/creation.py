@@ -24,6 +24,7 @@ from minifw.ops.elementwise import (
     check_keeps_imaginary_part,
     check_representable,
 )
+from minifw.ops.sharing import shared_if_foreign
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -37,6 +38,7 @@ class Options(TypedDict, total=False):
     dtype: dtypes.dtype | None
     device: DeviceLike | None
     requires_grad: bool
+    pin_memory: bool
 
 
 class LikeOptions(Options, total=False):
@@ -51,6 +53,7 @@ def blank(
     dtype: dtypes.dtype | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
     size: Sequence[int] = (),
 ) -> Tensor:
     """Unwritten memory. What the options leave open is taken from `like`."""
@@ -61,6 +64,7 @@ def blank(
         raise TypeError(f"dtype must be a minifw dtype such as minifw.float32, not {dtype!r}.")
     backend = like._storage.backend if like is not None and device is None else backend_for(device)
     tensor = allocate(backend, Layout.dense(dtype or default, shape))
+    tensor = tensor.pin_memory() if pin_memory else tensor
     return tensor.requires_grad_() if requires_grad else tensor
 
 
@@ -258,8 +262,10 @@ def tensor(
     dtype: dtypes.dtype | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor, with no history."""
+    data = shared_if_foreign(data)
     if isinstance(data, TensorBase):
         result = data._alias().to(device, dtype, copy=True)
     else:
@@ -267,6 +273,7 @@ def tensor(
         result = host.feed(backend_for(device), lambda: array)
         if state.tracer is not None:
             result = result.clone()  # a feed is read-only
+    result = result.pin_memory() if pin_memory else result
     return result.requires_grad_() if requires_grad else result
 
 
@@ -274,8 +281,9 @@ def as_tensor(
     data: Any, dtype: dtypes.dtype | None = None, device: DeviceLike | None = None
 ) -> Tensor:
     """Like `tensor`, but shares memory and history where it can."""
+    data = shared_if_foreign(data)
     if isinstance(data, np.ndarray) and (dtype is None or dtype.numpy == data.dtype):
-        return from_numpy(data).to(device)
+        return from_numpy(data).to(backend_for(device).device)
     if isinstance(data, TensorBase):
         return cast("Tensor", data).to(device, dtype)
     return tensor(data, dtype=dtype, device=device)

@@ -205,4 +205,4 @@ def install():
     fourier = functools.partial(plan_fourier, library=NumpyTransform)
     backend.planners = {**backend.planners, "matmul": plan_matmul, "fourier": fourier}
     backends._backends[backend.device] = backend
-    backends.backend_for.cache_clear()
+    backends._backend_named.cache_clear()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from minifw.compiler.graph import Graph, Node
 from minifw.core.backend import Backend
+from minifw.core.drawing import Drawing
 
 if TYPE_CHECKING:
     from minifw.compiler.passes.matching import Match
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 class Report:
     counts: dict[str, int] = field(default_factory=dict)  # per pass, the places that it rewrote
     near_misses: list[str] = field(default_factory=list)
+    unfused: Drawing | None = None  # the graph before any pass
 
 
 class BasePass:

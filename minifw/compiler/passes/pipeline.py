@@ -37,6 +37,7 @@ from minifw.compiler.passes.rotary_gradients import RotaryIntoAttention
 from minifw.compiler.passes.row_groups import RowGroups
 from minifw.compiler.passes.spellings import ActivationByHand, NormByHand
 from minifw.compiler.passes.sums import SumsIntoNorms, SumsIntoProducts
+from minifw.compiler.sketches import sketch
 from minifw.core.formula import Along
 from minifw.core.tape import Record
 
@@ -141,6 +142,7 @@ class Pipeline:
         watched: Collection[Record] = (),
     ) -> None:
         """Rewrite the nodes of `records` before their backward is traced, or else all the rest."""
+        self.report.unfused = self.report.unfused or sketch(tracer.graph)
         ends = [node for node in tracer.graph if records is None or node.record in records]
         misses = []
         for pattern in (x for x in self._patterns if self._is_on(x, tracer)):

@@ -18,6 +18,7 @@ from minifw.kernels.cpu import (
     products,
     recurrent,
     rows,
+    user,
 )
 
 PLANNERS = {
@@ -39,6 +40,7 @@ PLANNERS = {
     "sum_of_squares": multi_tensor.plan_sum_of_squares,
     "scale_all": multi_tensor.plan_scale_all,
     "adam_step": multi_tensor.plan_adam_step,
+    "user": user.plan_user,
 }
 
 

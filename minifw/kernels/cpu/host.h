@@ -6,15 +6,9 @@
 #pragma once
 #include <stdint.h>
 
-#define __device__
-#define __forceinline__ inline __attribute__((always_inline))
-#define __uint_as_float(bits) __builtin_bit_cast(float, unsigned(bits))
-#define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
+#include "portable.h"
+
 #define __expf exp
-#define _Float16 short  // many compilers lack the type, so the planners decline float16
-#include "elements.cuh"
-#undef EACH
-#define EACH(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); ++i)
 
 // From 2.35, glibc has vector versions of the maths library for x86-64.
 #if defined(__x86_64__) && !defined(__clang__) && __GLIBC__ * 100 + __GLIBC_MINOR__ >= 235
@@ -78,9 +72,6 @@ INLINE float tanh(float x) {
 }
 
 #include "scalar.cuh"
-
-#define EXPORT extern "C" __attribute__((visibility("default")))
-#define ENTRY(name, Args) EXPORT void name(const Args& args)
 
 // A loop whose turns do not depend on one another.
 #ifdef __clang__

@@ -16,6 +16,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from minifw.core.state import process
 from minifw.kernels.cache import cached
 from minifw.kernels.shaping import ceil_div
 from minifw.kernels.source import declaration
@@ -80,9 +81,9 @@ def _all_sources() -> list[str]:
     return [file.read_text() for file in sorted(files)]
 
 
-def _source(file: str, **constants: Any) -> str:
+def _source(file: str, start: str = "host.h", **constants: Any) -> str:
     lines = [declaration(*entry) for entry in constants.items()]
-    return "\n".join(['#include "host.h"', *lines, f'#include "{file}.cpp"\n'])
+    return "\n".join([f'#include "{start}"', *lines, f'#include "{file}.cpp"\n'])
 
 
 @functools.cache
@@ -125,7 +126,7 @@ def is_available() -> bool:
 
 
 @functools.cache
-def _build_slots(process: int) -> threading.Semaphore:
+def _build_slots(process_id: int) -> threading.Semaphore:
     """By process: a forked child would wait for ever for slots that its parent's threads held."""
     return threading.Semaphore(thread_count())
 
@@ -149,6 +150,7 @@ class Kernel:
 
     def __init__(self, file: str, name: str, *, fuses: bool = False, **constants: Any) -> None:
         self.name, self._recipe = name, (_source(file, **constants), fuses)
+        self._label = "_".join(dict.fromkeys(("minifw", file, name)))
         self._builder = _start_building(*self._recipe)
         self._packer = struct.Struct("")
         self._entry: Any = None
@@ -165,4 +167,8 @@ class Kernel:
         if self._entry is None:
             self._packer = struct.Struct("".join("d" if type(x) is float else "q" for x in fields))
             self._entry = self._load()
-        self._entry(self._packer.pack(*fields))
+        if process.observer is None:
+            self._entry(self._packer.pack(*fields))
+            return
+        with process.observer.span("kernel", self._label):
+            self._entry(self._packer.pack(*fields))

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from minifw.core.backend import Backend, Launch
+from minifw.core.backend import Backend, HostMark, Launch, Mark
 from minifw.core.bad_indices import bad_index_message
 from minifw.core.device import device
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
+from minifw.core.state import process
 from minifw.kernels.source import declaration
 
 Launcher: TypeAlias = Callable[[tuple[int, int], int, bytes], None]  # grid, threads, arguments
@@ -30,6 +31,10 @@ class Runtime(ABC):
     capability: tuple[int, int]
     multiprocessors: int
     has_libraries = False  # cuBLASLt and cuDNN
+
+    @property
+    def stream(self) -> int:
+        return 0
 
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[Any, int]: ...
@@ -49,6 +54,20 @@ class Runtime(ABC):
     @abstractmethod
     def load(self, name: str, source: str, shared_bytes: int) -> Launcher:
         """Compile the kernel `name` in `source`."""
+
+    def allocate_pinned(self, nbytes: int) -> Array:
+        """Page-locked bytes on the host."""
+        return np.empty(nbytes, np.uint8)
+
+    def settle_upload(self, array: Array, *, non_blocking: bool) -> None:
+        return
+
+    def order_before(self, stream: int) -> None:
+        """Have another stream wait for what this thread has launched."""
+        return
+
+    def mark(self, *, timed: bool = False) -> Mark:
+        return HostMark()
 
     def tensor_map(self, x: Layout, rows: int, pointer: int) -> list[int]:
         """On Hopper: the fields of a `TensorMap` for swizzled boxes of `rows` by 64 halves."""
@@ -74,7 +93,7 @@ class Kernel:
             *(declaration(*entry) for entry in {"THREADS": threads, **constants}.items()),
             f'#include "{file}.cu"\n',
         ]
-        self.file, self.threads = file, threads
+        self._backend, self.file, self.threads = backend, file, threads
         self._launch = backend.load(f"minifw_{file}", "\n".join(lines), shared_bytes)
         self._packer: struct.Struct | None = None
 
@@ -83,7 +102,11 @@ class Kernel:
         if self._packer is None:
             self._packer = struct.Struct("".join("d" if type(x) is float else "q" for x in fields))
         shape = (grid, 1) if isinstance(grid, int) else grid
-        self._launch(shape, self.threads, self._packer.pack(*fields))
+        if process.observer is None:
+            self._launch(shape, self.threads, self._packer.pack(*fields))
+            return
+        with process.observer.span("kernel", f"minifw_{self.file}", self._backend):
+            self._launch(shape, self.threads, self._packer.pack(*fields))
 
 
 class CudaBackend(Backend):
@@ -112,6 +135,9 @@ class CudaBackend(Backend):
         if array.size:
             self.runtime.upload(pointer, array)
 
+    def settle_upload(self, array: Array, *, non_blocking: bool) -> None:
+        self.runtime.settle_upload(array, non_blocking=non_blocking)
+
     def download(self, pointer: int, array: Array) -> None:
         self.synchronize()
         if array.size:
@@ -132,9 +158,12 @@ class CudaBackend(Backend):
                 f"It was met on {self.device} since the last wait for that device."
             )
 
+    def mark(self) -> Mark:
+        return self.runtime.mark(timed=True)
+
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         for plan, arguments, _ in launches:
-            if plan.tune is not None:
+            if plan.tune is not None and not process.numerics.deterministic:
                 plan.tune(arguments)
         return self.runtime.capture(
             [Task(functools.partial(plan.launch, given), after) for plan, given, after in launches]

@@ -17,11 +17,16 @@ _stream_lock = threading.Lock()
 def library(runtime: Any) -> tuple[Any, int]:
     """The frontend's module, and a handle on the runtime's device."""
     # The frontend imports PyTorch if it can, which takes seconds. A None entry makes that fail.
-    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    # Under `minifw run`, it would take minifw for PyTorch.
+    before = sys.modules.get("torch")
+    if before is None or "_minifw_alias" in vars(before):
+        sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         cudnn = importlib.import_module("cudnn")
     finally:
-        if hidden:
+        if before is not None:
+            sys.modules["torch"] = before
+        else:
             del sys.modules["torch"]
     _ = runtime.stream
     return cudnn, cudnn.create_handle()

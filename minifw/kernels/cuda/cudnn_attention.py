@@ -9,6 +9,7 @@ from typing import Any
 from minifw.core import dtypes
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
+from minifw.core.state import process
 from minifw.kernels.cuda.attention_tiling import BACKWARD, CALL, FORWARD, KEY, STATISTICS
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.cudnn import handle_on_stream, library
@@ -61,7 +62,7 @@ class Graph:
             return None
         workspace = SEED_BYTES + self.graph.get_workspace_size()
         drops = self.seeder is not None
-        return Plan(self._launch, workspace, 1 + drops, draws_own_mask=drops)
+        return Plan(self._launch, workspace, 1 + drops, draws_own_mask=drops, library="cuDNN")
 
     def _launch(self, arguments: Sequence[Any]) -> None:
         workspace = arguments[-1]
@@ -120,7 +121,8 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
         return None
     graph = Graph(backend, signature.inputs + signature.outputs, signature.settings)
     inputs = graph.inputs(*FORWARD.values(), BACKWARD["GRAD"], STATISTICS)
-    plan = graph.plan(graph.graph.sdpa_backward(*inputs, **graph.options), BACKWARD["GRAD_Q"])
+    options = {**graph.options, "use_deterministic_algorithm": process.numerics.deterministic}
+    plan = graph.plan(graph.graph.sdpa_backward(*inputs, **options), BACKWARD["GRAD_Q"])
     if plan is None and signature.settings["p"]:
         raise NotImplementedError(
             "scaled_dot_product_attention: cuDNN drew the dropout mask, but has no backward pass "

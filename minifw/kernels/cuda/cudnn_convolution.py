@@ -14,6 +14,7 @@ from typing import Any
 from minifw.core import dtypes
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout, channels_last_order
+from minifw.core.state import process
 from minifw.kernels.cuda.backend import CudaBackend
 from minifw.kernels.cuda.cudnn import handle_on_stream, library
 from minifw.kernels.cuda.tuning import fastest
@@ -62,6 +63,8 @@ class Convolution:
         graph.create_execution_plans([getattr(cudnn.heur_mode, mode) for mode in HEURISTICS])
         # On tensor cores, float32 would be cut to TF32.
         notes = [*REFUSED_NOTES, *["TENSOR_CORE"] * (element is dtypes.float32)]
+        if element is dtypes.float32 and process.numerics.tf32_convolutions:
+            notes, self.key = REFUSED_NOTES, f"{self.key} in TF32"
         graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in notes])
         graph.check_support()
         self.choice, self.is_tuned = next(self._engines(), None), False
@@ -83,7 +86,7 @@ class Convolution:
             self.graph.get_workspace_size_plan_at_index(self.choice), SMALLEST_WORKSPACE
         )
         self.graph.deselect_workspace_greater_than(workspace)
-        return Plan(self.launch, workspace, tune=self.tune)
+        return Plan(self.launch, workspace, tune=self.tune, library="cuDNN")
 
     def launch(self, arguments: Sequence[Any]) -> None:
         *tensors, workspace = arguments

@@ -7,6 +7,7 @@ from typing import Any
 
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
+from minifw.core.state import process
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.shaping import THREADS, index_type, vector_width
 from minifw.kernels.shaping import all_contiguous, ceil_div
@@ -50,7 +51,7 @@ def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
 
 def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
     (grad, _), (table,) = signature.inputs, signature.outputs
-    if not all_contiguous(signature) or grad.numel == 0:
+    if not all_contiguous(signature) or grad.numel == 0 or process.numerics.deterministic:
         return None
     add_rows = _launcher(backend, signature, table, grad, backward=True)
 

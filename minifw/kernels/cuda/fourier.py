@@ -56,7 +56,7 @@ def plan_fourier(backend: CudaBackend, signature: Signature, library: Any = Tran
     transform = library(backend.runtime, kind, n, x.numel // bins, dtypes.real_of(x.dtype))
     # cuFFT spoils irfft's input, and wants even a real input aligned as a complex one is.
     if kind != "irfft" and (signature.aligned or x.dtype.is_complex):
-        return Plan(lambda arguments: transform(*arguments), transform.workspace)
+        return Plan(lambda arguments: transform(*arguments), transform.workspace, library="cuFFT")
     start = ceil_div(transform.workspace, WORK_AREA_ALIGNMENT) * WORK_AREA_ALIGNMENT
     hermitian = Kernel(backend, "hermitian", THREADS, T=x) if kind == "irfft" else None
 

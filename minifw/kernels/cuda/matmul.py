@@ -19,6 +19,7 @@ import numpy as np
 from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT, Plan, Signature
 from minifw.core.layout import Layout
+from minifw.core.state import process
 from minifw.kernels.cuda.backend import CudaBackend
 from minifw.kernels.cuda.tuning import fastest
 
@@ -27,6 +28,7 @@ WORKSPACE_BYTES = 32 << 20  # what the cuBLAS manual recommends for Hopper
 # From library_types.h and cublas_api.h.
 DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
 COMPUTE_TYPES = {dtypes.float32: 68, dtypes.float64: 70}
+COMPUTE_TF32 = 77
 
 
 @functools.cache
@@ -64,7 +66,10 @@ class Product:
         self.one, self.zero = (self.scalars.ctypes.data + i * value.itemsize for i in range(2))
         self.lock = threading.Lock()  # the bias's address lives in the shared descriptor
 
-        self.descriptor = lt.matmul_desc_create(COMPUTE_TYPES[value], DATA_TYPES[value])
+        compute = COMPUTE_TYPES[value]
+        if a.dtype is dtypes.float32 and process.numerics.product_precision != "highest":
+            compute, self.key = COMPUTE_TF32, f"{self.key} in TF32"
+        self.descriptor = lt.matmul_desc_create(compute, DATA_TYPES[value])
         weakref.finalize(self, lt.matmul_desc_destroy, self.descriptor).atexit = False
         self.configure = functools.partial(_set, lt.matmul_desc_set_attribute, self.descriptor)
         (self.b, b_turned), (self.a, a_turned), (self.out, _) = map(self._matrix, (b, a, out))
@@ -160,4 +165,4 @@ def plan_matmul(backend: CudaBackend, signature: Signature) -> Plan | None:
     if operands is None:
         return None
     product = Product(backend.runtime, operands, signature.inputs[2], signature.aligned)
-    return Plan(product.launch, product.workspace, tune=product.tune)
+    return Plan(product.launch, product.workspace, tune=product.tune, library="cuBLASLt")

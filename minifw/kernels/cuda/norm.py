@@ -7,6 +7,7 @@ from typing import Any
 
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout, Shape
+from minifw.core.state import process
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.reduce import ColumnSums
 from minifw.kernels.cuda.shaping import (
@@ -176,7 +177,8 @@ def plan_embedding_norm_backward(backend: CudaBackend, signature: Signature) -> 
         inputs=(grad, None, lookups.h, weight, None, None, None),
         outputs=(wanted[0] if wanted else None, grad_weight, grad_shift, None, None),
     )
-    plan = plan_backward(backend, as_norm, **lookups.constants) if lookups.suit else None
+    may_add = lookups.suit and not process.numerics.deterministic
+    plan = plan_backward(backend, as_norm, **lookups.constants) if may_add else None
     if plan is None:
         return None
     count = lookups.count

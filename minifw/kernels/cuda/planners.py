@@ -28,6 +28,7 @@ from minifw.kernels.cuda import (
     rotary,
     row_group,
     softmax,
+    user,
 )
 
 PLANNERS: Mapping[str, Callable[[Any, Signature], Plan | None]] = {
@@ -55,6 +56,7 @@ PLANNERS: Mapping[str, Callable[[Any, Signature], Plan | None]] = {
     "copy_all": multi_tensor.plan_copy_all,
     "bad_index_flag": multi_tensor.plan_bad_index_flag,
     "adam_step": multi_tensor.plan_adam_step,
+    "user": user.plan_user,
     **alignment.PLANNERS,
     **attention.PLANNERS,
     **batch_norm.PLANNERS,

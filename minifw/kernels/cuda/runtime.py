@@ -6,33 +6,31 @@ import contextlib
 import ctypes
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import cupy
+import numpy as np
 from cuda.bindings import driver
 
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import Launcher, Runtime, Task
+from minifw.kernels.cuda.events import SUCCESS, Marker, OwnedStream, checked
 from minifw.kernels.cuda.nvrtc import compile_cubin
 from minifw.kernels.cuda.probe import Gpu
 
 ARGUMENT_BYTES = 4096  # the most that every supported card takes
-SUCCESS = driver.CUresult.CUDA_SUCCESS
-
-
-def checked(results: Any) -> Any:
-    if results[0] != SUCCESS:
-        raise RuntimeError(f"CUDA error: {results[0].name}")
-    return results[1] if len(results) > 1 else None
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.runtime: Runtime | None = None  # whose device is current
-        self.stream = 0  # the default stream, except during a capture
+        self.stream = 0  # the default one, except in a user's block or a capture
+        self.streams: dict[Runtime | None, int] = {}  # those of its other devices
+        self.is_capturing = False
         self.arguments = ctypes.create_string_buffer(ARGUMENT_BYTES)
         self.argument_list = ctypes.c_void_p(ctypes.addressof(self.arguments))
         self.argument_list_address = ctypes.addressof(self.argument_list)
@@ -100,12 +98,15 @@ class DriverRuntime(Runtime):
     has_libraries = True
 
     def __init__(self, index: int, gpu: Gpu) -> None:
-        self.name, self.capability, self._capacity = gpu
+        self.name, self.capability, self.capacity = gpu
         self._device = cupy.cuda.Device(index)
         self._pool = cupy.cuda.MemoryPool()
         self._compilers = ThreadPoolExecutor(thread_name_prefix="minifw-nvrtc")
         self._unloaded: list[Callable[[], Any]] = []
-        self.peak_bytes = 0
+        self._pinned_pool = cupy.cuda.PinnedMemoryPool()
+        self._being_read: deque[tuple[Marker, Array]] = deque()  # pinned sources of uploads
+        self._being_read_lock = threading.Lock()
+        self.peak_bytes = self.peak_reserved_bytes = 0
         self.multiprocessors = self._device.attributes["MultiProcessorCount"]
 
     @property
@@ -114,7 +115,8 @@ class DriverRuntime(Runtime):
         if _thread.runtime is not self:
             self._device.use()
             cupy.cuda.runtime.free(0)  # binds the device's context to this thread
-            _thread.runtime = self
+            _thread.streams[_thread.runtime] = _thread.stream
+            _thread.runtime, _thread.stream = self, _thread.streams.get(self, 0)
         return _thread.stream
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
@@ -126,7 +128,7 @@ class DriverRuntime(Runtime):
             raise MemoryError(
                 f"CUDA out of memory: asked for {nbytes / 2**20:,.0f} MiB while minifw holds "
                 f"{self.used_bytes() / 2**20:,.0f} MiB of the card's "
-                f"{self._capacity / 2**20:,.0f}. Try a smaller batch."
+                f"{self.capacity / 2**20:,.0f}. Try a smaller batch."
             ) from None
         if (used := self._pool.used_bytes()) > self.peak_bytes:
             self.peak_bytes = used
@@ -136,9 +138,32 @@ class DriverRuntime(Runtime):
         _ = self.stream  # the pool answers for the current device
         return int(self._pool.used_bytes())
 
-    def release_unused(self) -> None:
+    def reserved_bytes(self) -> int:
         _ = self.stream
+        return int(self._pool.total_bytes())
+
+    def free_bytes(self) -> int:
+        return int(self._device.mem_info[0])
+
+    def release_unused(self) -> None:
+        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes())
         self._pool.free_all_blocks()
+
+    def allocate_pinned(self, nbytes: int) -> Array:
+        _ = self.stream
+        return np.frombuffer(self._pinned_pool.malloc(nbytes or 1), np.uint8, nbytes or 1)
+
+    def settle_upload(self, array: Array, *, non_blocking: bool) -> None:
+        attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        if driver.cuPointerGetAttribute(attribute, array.ctypes.data)[0] != SUCCESS:
+            return  # the driver knows no pageable memory
+        if not non_blocking:
+            self.mark().wait()
+            return
+        with self._being_read_lock:
+            while self._being_read and self._being_read[0][0].is_reached():
+                self._being_read.popleft()
+            self._being_read.append((self.mark(), array))
 
     def upload(self, pointer: int, array: Array) -> None:
         # From pageable memory, the driver has staged the bytes by the time it returns.
@@ -173,7 +198,7 @@ class DriverRuntime(Runtime):
             _thread.arguments.raw = arguments
             shape = *grid, 1, threads, 1, 1, shared_bytes
             addresses = _thread.argument_list_address
-            if (stream := self.stream) and self.capability >= (9, 0):
+            if (stream := self.stream) and _thread.is_capturing and self.capability >= (9, 0):
                 _launch_early(loaded(), shape, stream, addresses)
             else:
                 checked(driver.cuLaunchKernel(loaded(), *shape, stream, addresses, 0))
@@ -206,11 +231,12 @@ class DriverRuntime(Runtime):
         ordinary = self.stream
         branches = _Branches()
         try:
+            _thread.is_capturing = True
             for task in tasks:
                 with branches.after(task.after) as _thread.stream:
                     task.work()
         finally:
-            _thread.stream = ordinary
+            _thread.stream, _thread.is_capturing = ordinary, False
             ending = branches.end()
         graph = checked(ending)
         executable = checked(driver.cuGraphInstantiate(graph, 0))
@@ -224,12 +250,28 @@ class DriverRuntime(Runtime):
 
     def milliseconds(self, work: Callable[[], None]) -> float:
         """The GPU's time for `work`."""
-        start, end = (checked(driver.cuEventCreate(0)) for _ in range(2))
-        checked(driver.cuEventRecord(start, self.stream))
+        start = self.mark(timed=True)
         work()
-        checked(driver.cuEventRecord(end, self.stream))
-        checked(driver.cuEventSynchronize(end))
-        elapsed = checked(driver.cuEventElapsedTime(start, end))
-        for event in (start, end):
-            driver.cuEventDestroy(event)
-        return float(elapsed)
+        return start.milliseconds_until(self.mark(timed=True))
+
+    def mark(self, stream: int | None = None, *, timed: bool = False) -> Marker:
+        own = self.stream
+        return Marker(own if stream is None else stream, timed=timed)
+
+    def order_before(self, stream: int) -> None:
+        if stream != self.stream:
+            self.mark().precede(stream)
+
+    def new_stream(self, priority: int) -> OwnedStream:
+        _ = self.stream
+        return OwnedStream(priority)
+
+    def switch_stream(self, stream: int) -> int:
+        """Go on in another stream, after all that was launched so far. Return the old one."""
+        self.order_before(stream)
+        old, _thread.stream = self.stream, stream
+        return old
+
+    def is_idle(self, stream: int) -> bool:
+        _ = self.stream
+        return bool(driver.cuStreamQuery(stream)[0] == SUCCESS)

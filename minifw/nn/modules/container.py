@@ -1,11 +1,13 @@
-"""Modules that hold other modules."""
+"""Modules that hold other modules, or parameters."""
 
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
+from minifw._tensor import Tensor
 from minifw.nn.modules.module import Module
+from minifw.nn.parameter import Parameter
 
 
 class _Numbered(Module):
@@ -74,35 +76,98 @@ class Sequential(_Numbered):
         return input
 
 
-class ModuleDict(Module):
+class _Named(Module):
+    _kind: str  # of the registry that holds its entries
+
+    def _entries(self) -> dict[str, Any]:
+        entries: dict[str, Any] = vars(self)[self._kind]
+        return entries
+
+    def __getitem__(self, key: str) -> Any:
+        return self._entries()[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._register(self._kind, key, value)
+
+    def __delitem__(self, key: str) -> None:
+        del self._entries()[key]
+
+    def __len__(self) -> int:
+        return len(self._entries())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries())
+
+    def keys(self) -> KeysView[str]:
+        return self._entries().keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self._entries().values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._entries().items()
+
+    def pop(self, key: str) -> Any:
+        return self._entries().pop(key)
+
+    def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        for key, value in dict(modules).items():
+            self[key] = value
+
+
+class ModuleDict(_Named):
+    """Modules by name, which are also its attributes."""
+
+    _kind = "_modules"
+
     def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
         super().__init__()
         self.update(modules or {})
 
-    def __getitem__(self, key: str) -> Any:
-        return self._modules[key]
 
-    def __setitem__(self, key: str, module: Module) -> None:
-        self.add_module(key, module)
+def _as_parameter(value: Any) -> Any:
+    is_plain_tensor = isinstance(value, Tensor) and not isinstance(value, Parameter)
+    return Parameter(value) if is_plain_tensor else value
 
-    def __delitem__(self, key: str) -> None:
-        del self._modules[key]
+
+class ParameterList(Module):
+    """Parameters by position. A plain tensor becomes one."""
+
+    def __init__(self, values: Iterable[Tensor] | None = None) -> None:
+        super().__init__()
+        self.extend(() if values is None else values)
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(self._parameters)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._modules)
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._parameters.values())
 
-    def keys(self) -> KeysView[str]:
-        return self._modules.keys()
+    def __getitem__(self, index: int | slice) -> Any:
+        return ParameterList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
 
-    def values(self) -> ValuesView[Any]:
-        return self._modules.values()
+    def __setitem__(self, index: int, value: Tensor) -> None:
+        self.register_parameter(list(self._parameters)[index], _as_parameter(value))
 
-    def items(self) -> ItemsView[str, Any]:
-        return self._modules.items()
+    def append(self, value: Tensor) -> Self:
+        self.register_parameter(str(len(self)), _as_parameter(value))
+        return self
 
-    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
-        for key, module in dict(modules).items():
-            self[key] = module
+    def extend(self, values: Iterable[Tensor]) -> Self:
+        for value in list(values):
+            self.append(value)
+        return self
+
+
+class ParameterDict(_Named):
+    """Parameters by name. A plain tensor becomes one."""
+
+    _kind = "_parameters"
+
+    def __init__(self, parameters: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__()
+        # As in PyTorch, which decides the order of `parameters()` and so of an optimizer's state.
+        self.update(sorted(parameters.items()) if type(parameters) is dict else parameters or {})
+
+    def __setitem__(self, key: str, value: Tensor) -> None:
+        super().__setitem__(key, _as_parameter(value))

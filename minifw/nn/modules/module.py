@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from minifw._tensor import Tensor
+from minifw.compiler.function import CompiledFunction, compile_function
 from minifw.core import dtypes
 from minifw.core.device import DeviceLike
 from minifw.core.layout import MemoryFormat
+from minifw.core.missing import missing_name
 from minifw.core.modes import no_grad
+from minifw.nn.modules.hooks import Hook, HookHandle, call_with_hooks, of_kind
 from minifw.nn.parameter import Parameter
 from minifw.ops.conversion import destination
+from minifw.ops.creation import empty_like
 
 _REGISTRIES = {"_parameters": Parameter, "_buffers": Tensor, "_modules": None}
 
@@ -26,6 +31,10 @@ def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+def _without_module(hook: Callable[..., Any], module: Module, *args: Any) -> Any:
+    return hook(*args)
+
+
 class Module:
     """Base class of layers and models. Assigning a Parameter or a Module registers it."""
 
@@ -35,6 +44,8 @@ class Module:
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, Any]
     _unsaved_buffers: set[str]
+    _hooks: tuple[Hook, ...] = ()
+    _compiled_call: Any = None
 
     def __init__(self) -> None:
         vars(self).update(
@@ -42,7 +53,61 @@ class Module:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if self._compiled_call is not None:
+            return self._compiled_call(*args, **kwargs)
+        return call_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        return call_with_hooks(self, args, kwargs)
+
+    def compile(self, **options: Any) -> None:
+        """Compile this module's calls in place. It takes the options of `minifw.compile`."""
+        compiled = compile_function(self._call, **options)
+        self._compiled_call = compiled if isinstance(compiled, CompiledFunction) else None
+
+    # Hooks
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, args)` before forward. What it returns replaces the arguments."""
+        return HookHandle(self, Hook("before", hook, with_kwargs), prepend)
+
+    def register_forward_hook(
+        self,
+        hook: Callable[..., Any],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> HookHandle:
+        """Call `hook(module, args, output)` after forward. What it returns replaces the output."""
+        return HookHandle(self, Hook("after", hook, with_kwargs, always_call), prepend)
+
+    def register_full_backward_pre_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, grad_output)` in backward. It may return another `grad_output`."""
+        return HookHandle(self, Hook("before backward", hook), prepend)
+
+    def register_full_backward_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, grad_input, grad_output)`. It may return another `grad_input`."""
+        return HookHandle(self, Hook("after backward", hook), prepend)
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> HookHandle:
+        """Call `hook(module, state_dict, prefix, metadata, strict, missing, unexpected, errors)`
+        before loading. It may change the dict, to rename or join weights.
+        """
+        return HookHandle(self, Hook("load", hook), prepend=False)
+
+    def _register_load_state_dict_pre_hook(
+        self, hook: Callable[..., Any], with_module: bool = False
+    ) -> HookHandle:
+        """PyTorch's older name, which scripts still use."""
+        own = hook if with_module else functools.partial(_without_module, hook)
+        return self.register_load_state_dict_pre_hook(own)
 
     # Attributes
 
@@ -56,7 +121,11 @@ class Module:
                 return own[kind][name]
         if name == "forward":
             return self._missing_forward
-        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+        raise missing_name(f"{type(self).__name__!r} object", name, self.__dir__)
+
+    def __dir__(self) -> list[str]:
+        members = (name for kind in _REGISTRIES for name in vars(self).get(kind, ()))
+        return [*super().__dir__(), *(name for name in members if name.isidentifier())]
 
     def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"Module [{type(self).__name__}] has no forward method.")
@@ -108,6 +177,8 @@ class Module:
 
     def add_module(self, name: str, module: Module | None) -> None:
         self._register("_modules", name, module)
+
+    register_module = add_module
 
     # The tree
 
@@ -172,6 +243,21 @@ class Module:
                 raise AttributeError(f"'{name}' in '{target}' is not a Module.")
         return module
 
+    def _member(self, kind: str, target: str) -> Any:
+        path, _, name = target.rpartition(".")
+        members = getattr(self.get_submodule(path), kind)
+        if name not in members:
+            raise AttributeError(f"'{target}' is not among the {kind.lstrip('_')}.")
+        return members[name]
+
+    def get_parameter(self, target: str) -> Parameter:
+        parameter: Parameter = self._member("_parameters", target)
+        return parameter
+
+    def get_buffer(self, target: str) -> Tensor:
+        buffer: Tensor = self._member("_buffers", target)
+        return buffer
+
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Call `fn` on every module, children first."""
         for child in self.children():
@@ -217,18 +303,26 @@ class Module:
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"Module.to takes floating point dtypes only, not {dtype}.")
 
-        @no_grad()
         def converted(tensor: Tensor) -> Tensor:
             element = dtype if tensor.is_floating_point() else None
             order = memory_format if tensor.ndim == 4 else None
             return tensor.to(device, element, memory_format=order)
 
-        for parameter in self.parameters():
-            parameter.data = converted(parameter)
+        return self._apply(converted)
+
+    def to_empty(self, *, device: DeviceLike | None, recurse: bool = True) -> Self:
+        """Give every tensor unwritten memory on a device, as a module built on `meta` needs."""
+        return self._apply(lambda tensor: empty_like(tensor, device=device), recurse)
+
+    @no_grad()
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Replace the values of every parameter, gradient and buffer. Ties survive."""
+        for parameter in self.parameters(recurse):
+            parameter.data = fn(parameter)
             if parameter.grad is not None:
-                parameter.grad = converted(parameter.grad)
-        moved = {buffer: converted(buffer) for buffer in self.buffers()}
-        for module in self.modules():
+                parameter.grad = fn(parameter.grad)
+        moved = {buffer: fn(buffer) for buffer in self.buffers(recurse)}
+        for module in self.modules() if recurse else [self]:
             for name, buffer in module._buffers.items():
                 module._buffers[name] = None if buffer is None else moved[buffer]
         return self
@@ -271,11 +365,15 @@ class Module:
     ) -> IncompatibleKeys:
         """Copy values in, or with `assign` take the tensors. An error changes nothing."""
         given = {key.replace("_orig_mod.", ""): value for key, value in state_dict.items()}
+        problems: list[str] = []
+        for path, module in self.named_modules(remove_duplicate=False):
+            for hook in of_kind(module, "load"):
+                hook.function(module, given, path and f"{path}.", {}, strict, [], [], problems)
         own = {key: rest for key, *rest in self._saved_entries()}
         keys = IncompatibleKeys(
             [key for key in own if key not in given], [key for key in given if key not in own]
         )
-        problems = [
+        problems += [
             f"{label} key(s) in state_dict: {', '.join(map(repr, names))}."
             for label, names in zip(("Missing", "Unexpected"), keys, strict=True)
             if strict and names
@@ -289,6 +387,8 @@ class Module:
                     f"size mismatch for {key}: the checkpoint has {tuple(value.shape)}, "
                     f"the model {tuple(tensor.shape)}."
                 )
+            elif tensor.is_meta and not (assign or value.is_meta):
+                problems.append(f"{key} is on meta, which holds no values. Pass assign=True.")
         if problems:
             heading = f"Error(s) in loading state_dict for {type(self).__name__}:"
             raise RuntimeError("\n\t".join([heading, *problems]))

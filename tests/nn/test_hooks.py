@@ -1,0 +1,121 @@
+"""Hooks on modules, against PyTorch."""
+
+import copy
+
+import pytest
+import torch
+
+import minifw
+from minifw import nn
+
+
+def both(scenario):
+    assert scenario(minifw) == scenario(torch)
+
+
+def doubler(fw):
+    layer = fw.nn.Linear(2, 2, bias=False)
+    layer.weight.data = 2 * fw.eye(2)
+    return layer
+
+
+def test_forward_hooks_run_in_order_and_replace_values():
+    def scenario(fw):
+        layer, x = doubler(fw), fw.ones(2)
+        layer.register_forward_pre_hook(lambda m, args: args[0] + 1)
+        layer.register_forward_pre_hook(lambda m, a, k: ((a[0] * 3,), k), with_kwargs=True)
+        handle = layer.register_forward_hook(lambda m, args, out: out + args[0])
+        layer.register_forward_hook(lambda m, a, k, out: -out, prepend=True, with_kwargs=True)
+        results = [layer(x), copy.deepcopy(layer)(x), layer.forward(x)]
+        handle.remove()
+        with layer.register_forward_hook(lambda m, args, out: 0 * out):
+            results.append(layer(x))
+        return [each.tolist() for each in (*results, layer(x))]
+
+    both(scenario)
+
+
+def test_always_call_runs_after_an_error():
+    def scenario(fw):
+        layer, seen = doubler(fw), []
+        layer.register_forward_hook(lambda *_: seen.append("plain"))
+        layer.register_forward_hook(lambda m, args, out: seen.append(out), always_call=True)
+        with pytest.raises(RuntimeError):
+            layer(fw.ones(3))
+        return seen
+
+    both(scenario)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("input_learns", [True, False])
+def test_backward_hooks_see_and_replace_gradients(input_learns):
+    def scenario(fw):
+        layer, x, seen = doubler(fw), fw.ones(2, requires_grad=input_learns), []
+
+        def after(module, grad_input, grad_output):
+            seen.extend(g if g is None else g.tolist() for g in (*grad_input, *grad_output))
+            return (grad_input[0] + 1,) if input_learns else None
+
+        layer.register_full_backward_pre_hook(lambda module, grads: (grads[0] * 5,))
+        layer.register_full_backward_hook(after)
+        (layer(x) + x).sum().backward()
+        return seen, input_learns and x.grad.tolist(), layer.weight.grad.tolist()
+
+    both(scenario)
+
+
+def test_a_load_hook_renames_weights():
+    def scenario(fw):
+        def rename(state, prefix, *rest):
+            state[f"{prefix}weight"] = state.pop(f"{prefix}old")
+
+        model = fw.nn.Sequential(doubler(fw))
+        model[0]._register_load_state_dict_pre_hook(rename)
+        model.load_state_dict({"0.old": fw.ones(2, 2)})
+        return model.get_parameter("0.weight").tolist()
+
+    both(scenario)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_module_follows_its_hooks(in_place, device):
+    model, x = nn.Sequential(doubler(minifw)).to(device), minifw.ones(1, 2, device=device)
+    compiled = model if in_place else minifw.compile(model)
+    if in_place:
+        model.compile()
+    assert compiled(x).tolist() == [[2, 2]]
+    with model[0].register_forward_hook(lambda m, args, out: out + 1):
+        assert compiled(x).tolist() == compiled(x).tolist() == [[3, 3]]
+    with compiled.register_forward_hook(lambda m, args, out: out * 5):
+        assert compiled(x).tolist() == [[10, 10]]
+    compiled(x).sum().backward()
+    assert model[0].weight.grad.tolist() == [[1, 1], [1, 1]]
+    assert list(compiled.state_dict()) == ["0.weight"]
+    assert "0 eager calls" in (model._compiled_call if in_place else compiled).explain()
+    twin = copy.deepcopy(compiled)
+    twin.get_parameter("0.weight").data.zero_()
+    assert (twin(x).tolist(), compiled(x).tolist()) == ([[0, 0]], [[2, 2]])
+
+
+@pytest.mark.filterwarnings("ignore:minifw.compile")
+def test_hooks_with_side_effects_run_at_every_compiled_call():
+    model, forward, backward = nn.Sequential(doubler(minifw), nn.Tanh()), [], []
+    model[0].register_forward_hook(lambda m, args, out: forward.append(out.detach()))
+    model[1].register_full_backward_hook(lambda m, into, out: backward.append(out[0]))
+    compiled = minifw.compile(model)
+    for value in range(5):
+        (compiled(minifw.full((1, 2), float(value))) * value).sum().backward()
+    assert [x[0, 0].item() for x in forward] == [0, 2, 4, 6, 8]
+    assert [x[0, 0].item() for x in backward] == [0, 1, 2, 3, 4]
+
+
+def test_parameter_containers():
+    from minifw.nn.modules.container import ParameterDict, ParameterList
+
+    model = nn.Module()
+    model.list = ParameterList([minifw.ones(1)]).append(nn.Parameter(minifw.zeros(2)))
+    model.dict = ParameterDict({"b": minifw.ones(3), "a": minifw.ones(4)})
+    sizes = {name: len(p) for name, p in model.named_parameters()}
+    assert list(sizes.items()) == [("list.0", 1), ("list.1", 2), ("dict.a", 4), ("dict.b", 3)]
+    assert model.list[-1].requires_grad and model.dict["a"] is model.dict.a and "b" in model.dict
