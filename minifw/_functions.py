@@ -19,6 +19,7 @@ from minifw.ops.arithmetic import (
     square,
     sub,
 )
+from minifw.ops.arranging import diag, hstack, meshgrid, tile, vstack
 from minifw.ops.choosing import bernoulli, multinomial, randperm
 from minifw.ops.comparison import (
     allclose,
@@ -42,6 +43,7 @@ from minifw.ops.comparison import (
 )
 from minifw.ops.complex import complex, is_complex, polar
 from minifw.ops.conversion import clone
+from minifw.ops.counting import bincount, count_nonzero, histogram, numel, unique
 from minifw.ops.creation import (
     arange,
     as_tensor,
@@ -58,11 +60,13 @@ from minifw.ops.creation import (
     zeros,
     zeros_like,
 )
+from minifw.ops.distributions import normal, randint_like
 from minifw.ops.einsum import einsum
 from minifw.ops.gathering import gather, index_select, scatter, scatter_add
 from minifw.ops.joining import cat, flip, repeat_interleave, roll, stack, tril, triu
+from minifw.ops.limits import finfo, iinfo, nan_to_num
 from minifw.ops.logical import logical_and, logical_not, logical_or, logical_xor
-from minifw.ops.matmul import bmm, dot, matmul, mm, outer
+from minifw.ops.matmul import addmm, baddbmm, bmm, dot, matmul, mm, outer
 from minifw.ops.random import (
     get_rng_state,
     initial_seed,
@@ -86,13 +90,27 @@ from minifw.ops.reductions import (
     mean,
     min,
     norm,
+    prod,
     std,
     sum,
     var,
 )
 from minifw.ops.scans import cumsum, nonzero
+from minifw.ops.selecting import index_add, index_copy, index_fill, masked_select, take_along_dim
 from minifw.ops.softmax import log_softmax, softmax
 from minifw.ops.sorting import argsort, sort, topk
+from minifw.ops.tensor_types import (
+    BFloat16Tensor,
+    BoolTensor,
+    ByteTensor,
+    CharTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+    ShortTensor,
+)
 from minifw.ops.unary import (
     abs,
     angle,
@@ -105,6 +123,8 @@ from minifw.ops.unary import (
     floor,
     log,
     log1p,
+    log2,
+    log10,
     neg,
     reciprocal,
     round,
@@ -139,11 +159,25 @@ from minifw.ops.views import (
     view_as_real,
 )
 
+clip = clamp
+concat = concatenate = cat
+
 __all__ = [
+    "BFloat16Tensor",
+    "BoolTensor",
+    "ByteTensor",
+    "CharTensor",
+    "DoubleTensor",
+    "FloatTensor",
+    "HalfTensor",
+    "IntTensor",
+    "LongTensor",
+    "ShortTensor",
     "abs",
     "add",
     "addcdiv",
     "addcmul",
+    "addmm",
     "all",
     "allclose",
     "amax",
@@ -156,7 +190,9 @@ __all__ = [
     "argsort",
     "as_strided",
     "as_tensor",
+    "baddbmm",
     "bernoulli",
+    "bincount",
     "bitwise_and",
     "bitwise_not",
     "bitwise_or",
@@ -168,11 +204,16 @@ __all__ = [
     "clamp",
     "clamp_max",
     "clamp_min",
+    "clip",
     "clone",
     "complex",
+    "concat",
+    "concatenate",
     "conj",
     "cos",
+    "count_nonzero",
     "cumsum",
+    "diag",
     "diagonal",
     "div",
     "dot",
@@ -185,6 +226,7 @@ __all__ = [
     "exp",
     "expm1",
     "eye",
+    "finfo",
     "flatten",
     "flip",
     "floor",
@@ -196,7 +238,13 @@ __all__ = [
     "ge",
     "get_rng_state",
     "gt",
+    "histogram",
+    "hstack",
+    "iinfo",
     "imag",
+    "index_add",
+    "index_copy",
+    "index_fill",
     "index_select",
     "initial_seed",
     "is_complex",
@@ -209,6 +257,8 @@ __all__ = [
     "linspace",
     "log",
     "log1p",
+    "log2",
+    "log10",
     "log_softmax",
     "logical_and",
     "logical_not",
@@ -218,30 +268,37 @@ __all__ = [
     "lt",
     "manual_seed",
     "masked_fill",
+    "masked_select",
     "matmul",
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "min",
     "minimum",
     "mm",
     "movedim",
     "mul",
     "multinomial",
+    "nan_to_num",
     "narrow",
     "ne",
     "neg",
     "nonzero",
     "norm",
+    "normal",
+    "numel",
     "ones",
     "ones_like",
     "outer",
     "permute",
     "polar",
     "pow",
+    "prod",
     "rand",
     "rand_like",
     "randint",
+    "randint_like",
     "randn",
     "randn_like",
     "randperm",
@@ -273,18 +330,22 @@ __all__ = [
     "sum",
     "swapaxes",
     "t",
+    "take_along_dim",
     "tanh",
     "tensor",
+    "tile",
     "topk",
     "transpose",
     "tril",
     "triu",
     "unbind",
     "unflatten",
+    "unique",
     "unsqueeze",
     "var",
     "view_as_complex",
     "view_as_real",
+    "vstack",
     "where",
     "zeros",
     "zeros_like",

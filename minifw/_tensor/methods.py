@@ -11,17 +11,24 @@ from minifw.core.tensor_base import TensorBase
 from minifw.ops import (
     activations,
     arithmetic,
+    arranging,
     choosing,
     comparison,
+    counting,
     creation,
+    distributions,
     gathering,
     indexing,
     joining,
+    limits,
     logical,
     random,
     reductions,
+    reshaping,
     scans,
+    selecting,
     sorting,
+    tensor_types,
     unary,
     views,
     writes,
@@ -122,15 +129,24 @@ class OpMethods:
     view = views.view
     view_as = views.view_as
 
+    squeeze_ = reshaping.squeeze_
+    t_ = reshaping.t_
+    transpose_ = reshaping.transpose_
+    unsqueeze_ = reshaping.unsqueeze_
+
     new_empty = creation.new_empty
     new_full = creation.new_full
     new_ones = creation.new_ones
     new_zeros = creation.new_zeros
 
+    new = tensor_types.new
+    new_tensor = tensor_types.new_tensor
+    type = tensor_types.type_
+
     add = arithmetic.add
     addcdiv = arithmetic.addcdiv
     addcmul = arithmetic.addcmul
-    clamp = arithmetic.clamp
+    clamp = clip = arithmetic.clamp
     clamp_max = arithmetic.clamp_max
     clamp_min = arithmetic.clamp_min
     div = arithmetic.div
@@ -155,6 +171,8 @@ class OpMethods:
     floor = unary.floor
     log = unary.log
     log1p = unary.log1p
+    log2 = unary.log2
+    log10 = unary.log10
     neg = unary.neg
     reciprocal = unary.reciprocal
     round = unary.round
@@ -164,6 +182,9 @@ class OpMethods:
     sin = unary.sin
     sqrt = unary.sqrt
     tanh = unary.tanh
+
+    nan_to_num = limits.nan_to_num
+    nan_to_num_ = limits.nan_to_num_
 
     relu = activations.relu
     relu_ = activations.relu_
@@ -209,11 +230,14 @@ class OpMethods:
     mean = reductions.mean
     min = reductions.min
     norm = reductions.norm
+    prod = reductions.prod
     std = reductions.std
     sum = reductions.sum
     sum_to_size = reductions.sum_to_size
     var = reductions.var
 
+    addmm = products.addmm
+    baddbmm = products.baddbmm
     bmm = products.bmm
     dot = products.dot
     matmul = products.matmul
@@ -225,7 +249,12 @@ class OpMethods:
     repeat_interleave = joining.repeat_interleave
     roll = joining.roll
     tril = joining.tril
+    tril_ = joining.tril_
     triu = joining.triu
+    triu_ = joining.triu_
+
+    diag = arranging.diag
+    tile = arranging.tile
 
     gather = gathering.gather
     index_select = gathering.index_select
@@ -234,31 +263,63 @@ class OpMethods:
     scatter_add = gathering.scatter_add
     scatter_add_ = gathering.scatter_add_
 
+    index_add = selecting.index_add
+    index_add_ = selecting.index_add_
+    index_copy = selecting.index_copy
+    index_copy_ = selecting.index_copy_
+    index_fill = selecting.index_fill
+    index_fill_ = selecting.index_fill_
+    masked_select = selecting.masked_select
+    take_along_dim = selecting.take_along_dim
+
     cumsum = scans.cumsum
     nonzero = scans.nonzero
+
+    bincount = counting.bincount
+    count_nonzero = counting.count_nonzero
+    histogram = counting.histogram
+    unique = counting.unique
 
     argsort = sorting.argsort
     sort = sorting.sort
     topk = sorting.topk
 
+    abs_ = writes.abs_
     add_ = writes.add_
     addcdiv_ = writes.addcdiv_
     addcmul_ = writes.addcmul_
-    clamp_ = writes.clamp_
+    ceil_ = writes.ceil_
+    clamp_ = clip_ = writes.clamp_
+    clamp_max_ = writes.clamp_max_
+    clamp_min_ = writes.clamp_min_
     copy_ = writes.copy_
+    cos_ = writes.cos_
     div_ = writes.div_
     exp_ = writes.exp_
     fill_ = writes.fill_
+    floor_ = writes.floor_
     lerp_ = writes.lerp_
+    log1p_ = writes.log1p_
+    log_ = writes.log_
     masked_fill_ = writes.masked_fill_
     mul_ = writes.mul_
     neg_ = writes.neg_
     pow_ = writes.pow_
+    reciprocal_ = writes.reciprocal_
+    round_ = writes.round_
+    rsqrt_ = writes.rsqrt_
+    sigmoid_ = writes.sigmoid_
+    sign_ = writes.sign_
+    sin_ = writes.sin_
     sqrt_ = writes.sqrt_
+    square_ = writes.square_
     sub_ = writes.sub_
+    tanh_ = writes.tanh_
     zero_ = writes.zero_
 
     bernoulli = choosing.bernoulli
     multinomial = choosing.multinomial
     normal_ = random.normal_
     uniform_ = random.uniform_
+    bernoulli_ = distributions.bernoulli_
+    exponential_ = distributions.exponential_

@@ -12,23 +12,32 @@ from minifw.ops.add_norms import (
 from minifw.ops.attention import scaled_dot_product_attention
 from minifw.ops.batch_norm import batch_norm, batch_norm_act, batch_norm_add_act
 from minifw.ops.concat import transpose_flatten_concat
-from minifw.ops.convolution import conv1d, conv2d
+from minifw.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from minifw.ops.ctc import ctc_loss
-from minifw.ops.dropout import bias_act_dropout, bias_dropout_add, dropout
+from minifw.ops.dropout import bias_act_dropout, bias_dropout_add, dropout, dropout2d
 from minifw.ops.embedding import embedding
 from minifw.ops.embedding_norm import embedding_sum_layer_norm
 from minifw.ops.fourier import fft, ifft, irfft, rfft
 from minifw.ops.fused_convolution import conv2d_bias_act, conv2d_bn_stats, conv2d_inception
 from minifw.ops.fusion_group import fusion_group, swiglu
 from minifw.ops.gathering import one_hot
+from minifw.ops.group_norm import group_norm
 from minifw.ops.joining import pad
-from minifw.ops.losses import cross_entropy, mse_loss, nll_loss
+from minifw.ops.losses import cross_entropy, nll_loss
 from minifw.ops.matmul import linear
 from minifw.ops.norms import layer_norm, rms_norm
 from minifw.ops.packed_attention import (
     memory_efficient_attention,
     multihead_matmul,
     packed_self_attention,
+)
+from minifw.ops.pointwise_losses import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    kl_div,
+    l1_loss,
+    mse_loss,
+    smooth_l1_loss,
 )
 from minifw.ops.pooling import (
     adaptive_avg_pool1d,
@@ -38,13 +47,16 @@ from minifw.ops.pooling import (
     max_pool1d,
     max_pool2d,
 )
+from minifw.ops.rectifiers import elu, leaky_relu, logsigmoid, softplus
 from minifw.ops.recurrent import fused_gru, fused_lstm
+from minifw.ops.resizing import interpolate
 from minifw.ops.rnnt import rnnt_loss
 from minifw.ops.rotary import rotary_embedding
 from minifw.ops.saturating import relu6
 from minifw.ops.softmax import log_softmax, softmax
 from minifw.ops.transformer import fused_attention, fused_encoder_layer, fused_feedforward
 from minifw.ops.unary import sigmoid, tanh
+from minifw.ops.vector_norms import cosine_similarity, normalize
 from minifw.ops.windows import fold, unfold
 
 __all__ = [
@@ -58,14 +70,21 @@ __all__ = [
     "bias_act_dropout",
     "bias_dropout_add",
     "bias_dropout_add_layer_norm",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
     "conv2d_bias_act",
     "conv2d_bn_stats",
     "conv2d_inception",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "cosine_similarity",
     "cross_entropy",
     "ctc_loss",
     "dropout",
+    "dropout2d",
+    "elu",
     "embedding",
     "embedding_sum_layer_norm",
     "fft",
@@ -79,18 +98,25 @@ __all__ = [
     "fused_rms_norm",
     "fusion_group",
     "gelu",
+    "group_norm",
     "ifft",
+    "interpolate",
     "irfft",
+    "kl_div",
+    "l1_loss",
     "layer_norm",
+    "leaky_relu",
     "linear",
     "linear_add_layer_norm",
     "log_softmax",
+    "logsigmoid",
     "max_pool1d",
     "max_pool2d",
     "memory_efficient_attention",
     "mse_loss",
     "multihead_matmul",
     "nll_loss",
+    "normalize",
     "one_hot",
     "packed_self_attention",
     "pad",
@@ -105,7 +131,9 @@ __all__ = [
     "sigmoid",
     "silu",
     "skip_layer_norm",
+    "smooth_l1_loss",
     "softmax",
+    "softplus",
     "swiglu",
     "tanh",
     "transpose_flatten_concat",

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from minifw._tensor import Tensor
+from minifw.core import dtypes
 from minifw.core.generator import Generator
 from minifw.core.missing import module_getattr
+from minifw.ops.creation import from_numpy
+from minifw.ops.random import rand, randn
 
 __all__ = [
     "calculate_gain",
     "constant_",
+    "dirac_",
     "kaiming_normal_",
     "kaiming_uniform_",
     "normal_",
     "ones_",
+    "orthogonal_",
+    "trunc_normal_",
     "uniform_",
     "xavier_normal_",
     "xavier_uniform_",
@@ -50,6 +58,61 @@ def normal_(
     return tensor
 
 
+def _inverse_erf(y: Tensor) -> Tensor:
+    """Winitzki's approximation, good to 0.2%, and then two steps of Newton's method."""
+    scaled_log = (-(y**2)).log1p() / 0.147
+    middle = 2 / (math.pi * 0.147) + scaled_log * (0.147 / 2)
+    x = y.sign() * ((middle**2 - scaled_log).sqrt() - middle).clamp_min(0).sqrt()
+    for _ in range(2):
+        x = x - (x.erf() - y) * (x**2).exp() * (math.sqrt(math.pi) / 2)
+    return x
+
+
+def trunc_normal_(
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
+) -> Tensor:
+    """A normal distribution cut to [a, b]. The bounds are values, not multiples of `std`."""
+    if not (a <= b and std > 0):
+        raise ValueError(f"trunc_normal_: expected a <= b and std > 0, not {a}, {b} and {std}.")
+    width, edge = std * math.sqrt(2), 1 - 2**-52
+    low, high = (math.erf((bound - mean) / width) for bound in (a, b))
+    fractions = rand(tensor.shape, generator=generator, dtype=dtypes.float64, device=tensor.device)
+    deviations = _inverse_erf((low + fractions * (high - low)).clamp(-edge, edge))
+    tensor.detach().copy_((mean + deviations * width).clamp(a, b))
+    return tensor
+
+
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
+    """Orthonormal rows, or columns if those are fewer, times `gain`. They are made on the CPU."""
+    if tensor.ndim < 2:
+        raise ValueError(f"orthogonal_: expected 2 dimensions or more, not {tensor.shape}.")
+    rows, columns = len(tensor), math.prod(tensor.shape[1:])
+    tall = max(rows, columns), min(rows, columns)
+    q, r = np.linalg.qr(
+        randn(tall, generator=generator, dtype=dtypes.float64, device="cpu").numpy()
+    )
+    matrix = from_numpy(q * np.sign(np.diag(r)) * gain)  # QR's own signs would bias it
+    tensor.detach().copy_((matrix.T if rows < columns else matrix).reshape(tensor.shape))
+    return tensor
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """Filters with which each group of a convolution passes on as many channels as it can."""
+    if tensor.ndim not in (3, 4, 5) or len(tensor) % groups:
+        raise ValueError(
+            f"dirac_: expected filters of 3 to 5 dimensions whose number groups={groups} divides, "
+            f"not {tensor.shape}."
+        )
+    centres = tensor.detach().zero_()[(..., *(size // 2 for size in tensor.shape[2:]))]
+    centres.unflatten(0, (groups, len(tensor) // groups)).diagonal(0, 1, 2).fill_(1)
+    return tensor
+
+
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """The factor on a layer's deviation that keeps a signal's size through `nonlinearity`."""
     slope = 0.01 if param is None else param
@@ -57,6 +120,8 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
         "linear": 1.0,
         "conv1d": 1.0,
         "conv2d": 1.0,
+        "conv_transpose1d": 1.0,
+        "conv_transpose2d": 1.0,
         "sigmoid": 1.0,
         "tanh": 5 / 3,
         "relu": math.sqrt(2),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -128,7 +128,14 @@ def isfinite(input: Tensor) -> Tensor:
     return LT(input, float("inf")) & LT(float("-inf"), input)
 
 
-def where(condition: Tensor, input: TensorLike, other: TensorLike) -> Tensor:
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: TensorLike, other: TensorLike) -> Tensor: ...
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    """`input` where the condition holds, else `other`. With neither, the indices where it holds."""
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
     return WHERE(condition, input, other)
 
 

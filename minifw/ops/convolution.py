@@ -24,6 +24,7 @@ from minifw.ops.windows import (
     image_layout,
     like_input,
     output_plane,
+    per_dimension,
     prefers_channels_last,
     sliding,
     stored_as,
@@ -188,8 +189,50 @@ def convolve(
     return CONVOLUTION.on(x, weight, geometry)
 
 
+def _convolve_transposed(
+    op: str,
+    rank: int,
+    images: Tensor,
+    weight: Tensor,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> Tensor:
+    """The input's gradient in the convolution whose result has the shape of `images`."""
+    x, weight = autocast_down(images), autocast_down(weight)
+    channels = x.shape[1]
+    is_filters = weight.ndim == rank + 2 and weight.numel() and len(weight) == channels
+    if not is_filters or weight.dtype is not x.dtype or groups < 1 or channels % groups:
+        raise RuntimeError(
+            f"{op}: the input has {channels} channels of {x.dtype}, so groups={groups} must divide "
+            f"that, and the weight be ({channels}, out_channels / groups, "
+            f"{'k' if rank == 1 else 'kh, kw'}) of that dtype, not {tuple(weight.shape)}, "
+            f"{weight.dtype}."
+        )
+    window = sliding(op, rank, weight.shape[2:], stride, padding, dilation)
+    extras = (0,) * (2 - rank) + per_dimension(op, "output_padding", output_padding, rank, least=0)
+    axes = list(zip(window, x.shape[2:], extras, strict=True))
+    plane = [axis.covered(places) + extra for axis, places, extra in axes]
+    if min(plane) < 1 or any(extra >= max(axis.stride, axis.dilation) for axis, _, extra in axes):
+        raise RuntimeError(
+            f"{op}: output_padding must be smaller than the stride or the dilation, and the "
+            f"result not empty, but they are {output_padding} and {tuple(plane[-rank:])}."
+        )
+    # With dilation, the extra rows can hold further windows. Those add nothing.
+    below, right = (extra // axis.stride for axis, _, extra in axes)
+    x = pad(x, (0, right, 0, below)) if below or right else x
+    weight = weight.unsqueeze(2) if rank == 1 else weight
+    channels_last = rank == 2 and any(prefers_channels_last(t._layout) for t in (x, weight))
+    out = len(x), weight.shape[1] * groups, *plane
+    geometry = Geometry(out, tuple(weight.shape), tuple(x.shape), window, groups, channels_last)
+    return INPUT_GRADIENT.on(x, weight, geometry)
+
+
 def _biased(op: str, rank: int, input: Tensor, weight: Tensor, bias: Any, *settings: Any) -> Tensor:
-    result = convolve(op, rank, as_images(op, input, rank), weight, *settings)
+    unbiased = _convolve_transposed if op.startswith("conv_transpose") else convolve
+    result = unbiased(op, rank, as_images(op, input, rank), weight, *settings)
     if bias is not None:
         check_channel_operands(op, result, None, bias=bias)
         result = apply_channels(result, bias=bias)
@@ -220,3 +263,33 @@ def conv2d(
 ) -> Tensor:
     """Slide filters (O, C / groups, kh, kw) over (N, C, H, W)."""
     return _biased("conv2d", 2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """Each element of (N, C, L) adds its multiple of filters (C, O / groups, k) to the result."""
+    settings = stride, padding, output_padding, groups, dilation
+    return _biased("conv_transpose1d", 1, input, weight, bias, *settings)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """Each pixel of (N, C, H, W) adds its multiple of filters (C, O / groups, kh, kw)."""
+    settings = stride, padding, output_padding, groups, dilation
+    return _biased("conv_transpose2d", 2, input, weight, bias, *settings)

@@ -26,7 +26,7 @@ from minifw.core.tensor_base import TensorBase
 from minifw.ops.creation import arange
 from minifw.ops.gathering import GATHER
 from minifw.ops.lengths import Lengths, as_integers, as_lengths, check_range
-from minifw.ops.losses import _reduced
+from minifw.ops.losses import reduced
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -226,4 +226,4 @@ def ctc_loss(
         losses = losses.masked_fill(losses == math.inf, 0)
     if reduction == "mean":
         losses = losses / labels.clamp_min(1)
-    return _reduced(op, losses if log_probs.ndim == 3 else losses[0], reduction).to(scores.dtype)
+    return reduced(op, losses if log_probs.ndim == 3 else losses[0], reduction).to(scores.dtype)

@@ -187,6 +187,19 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return input.copy_(result) if inplace else result
 
 
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Dropout of whole channels of (N, C, ...)."""
+    if input.ndim < 2:
+        raise RuntimeError(f"dropout2d: expected (N, C, H, W), but got {tuple(input.shape)}.")
+    ones = input.new_ones(*input.shape[:2], *[1] * (input.ndim - 2))
+    scales = dropout(ones, p, training)
+    if scales is ones:
+        return input
+    return input.mul_(scales) if inplace else input * scales
+
+
 def bias_dropout_add(
     x: Tensor, residual: Tensor, bias: Tensor | None = None, p: float = 0.0, training: bool = True
 ) -> Tensor:

@@ -15,6 +15,7 @@ from minifw.core.layout import Layout, check_dim
 from minifw.core.op import Op
 from minifw.core.tensor_base import TensorBase
 from minifw.ops.elementwise import TensorLike
+from minifw.ops.keywords import aliases, numpy_keywords
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -128,6 +129,7 @@ def _checked(op: str, input: Tensor, dim: int, index: Tensor) -> tuple[Tensor, i
     return x, dim, places
 
 
+@numpy_keywords
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     x, dim, places = _checked("gather", input, dim, index)
     result = GATHER(x, places, dim=dim, caller="gather")
@@ -148,6 +150,7 @@ def _scatter(op: str, input: Tensor, dim: int, index: Tensor, src: TensorLike) -
     return result if input.ndim else result.view(())
 
 
+@aliases(value="src")
 def scatter(input: Tensor, dim: int, index: Tensor, src: TensorLike) -> Tensor:
     return _scatter("scatter", input, dim, index, src)
 
@@ -156,6 +159,7 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _scatter("scatter_add", input, dim, index, src)
 
 
+@aliases(value="src")
 def scatter_(input: Tensor, dim: int, index: Tensor, src: TensorLike) -> Tensor:
     return input.copy_(scatter(input, dim, index, src))
 
@@ -178,6 +182,7 @@ def spread(index: Tensor, shape: Sequence[int], dim: int) -> Tensor:
     return index.reshape(alone).expand(*shape[:dim], -1, *shape[dim + 1 :])
 
 
+@numpy_keywords
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     check_index_dtype("index_select", index)
     if index.ndim > 1:

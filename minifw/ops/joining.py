@@ -6,7 +6,7 @@ import functools
 import itertools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from minifw.core.layout import Layout, as_ints, check_dim
 from minifw.core.op import Op
 from minifw.core.tensor_base import TensorBase
 from minifw.ops.creation import arange
+from minifw.ops.keywords import numpy_keywords
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -80,6 +81,7 @@ def check_list(op: str, tensors: Sequence[Tensor]) -> None:
         raise TypeError(f"{op}: expected a list or a tuple of Tensors, as in {op}([a, b]).")
 
 
+@numpy_keywords
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     check_list("cat", tensors)
     if not tensors:
@@ -92,6 +94,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return CAT(*parts, dim=check_dim("cat", dim, parts[0].ndim)).to(element)
 
 
+@numpy_keywords
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     check_list("stack", tensors)
     if len({x.shape for x in tensors}) != 1:
@@ -114,20 +117,37 @@ def repeat(input: Tensor, *repeats: Any) -> Tensor:
     return copied.view([count * size for count, size in pairs])
 
 
-def repeat_interleave(input: Tensor, repeats: SupportsIndex, dim: int | None = None) -> Tensor:
-    """Repeat each element: ab becomes aabb."""
-    if not isinstance(repeats, numbers.Integral):
-        raise TypeError(f"repeat_interleave: repeats must be an int, not {type(repeats).__name__}.")
+def _repeated_places(repeats: Tensor, size: int) -> Tensor:
+    is_integer = repeats.dtype.category == dtypes.INTEGER
+    if not is_integer or repeats.shape not in ((), (1,), (size,)) or (repeats < 0).any():
+        raise RuntimeError(
+            f"repeat_interleave: expected 1 or {size} integer counts, none negative, but got "
+            f"{tuple(repeats.shape)}, {repeats.dtype}."
+        )
+    ends = repeats.expand(size).cumsum(0)
+    total = int(ends[-1]) if size else 0
+    # An element's place is the number of runs that have ended before it.
+    return ends.new_zeros(total + 1).scatter_add(0, ends, ends.new_ones(size)).cumsum(0)[:-1]
+
+
+@numpy_keywords
+def repeat_interleave(input: Tensor, repeats: int | Tensor, dim: int | None = None) -> Tensor:
+    """Repeat each element: ab becomes aabb. A tensor of counts decides a shape, so that waits."""
     source = input.flatten() if dim is None else input
     dim = check_dim("repeat_interleave", dim or 0, source.ndim)
+    if isinstance(repeats, TensorBase):
+        return source.index_select(dim, _repeated_places(repeats, source.size(dim)))
+    if not isinstance(repeats, numbers.Integral):
+        raise TypeError(f"repeat_interleave: repeats must be an int or a Tensor, not {repeats!r}.")
     counts = [repeats if d == dim + 1 else 1 for d in range(source.ndim + 1)]
     return repeat(source.unsqueeze(dim + 1), counts).flatten(dim, dim + 1)
 
 
-def flip(input: Tensor, *dims: Any) -> Tensor:
-    chosen = [check_dim("flip", dim, input.ndim) for dim in as_ints(dims)]
+def flip(input: Tensor, *given: Any, dims: int | Sequence[int] = ()) -> Tensor:
+    dims = as_ints(given or [dims])
+    chosen = [check_dim("flip", dim, input.ndim) for dim in dims]
     if len(set(chosen)) < len(chosen):
-        raise RuntimeError(f"flip: a dimension appears twice in {as_ints(dims)}.")
+        raise RuntimeError(f"flip: a dimension appears twice in {dims}.")
     result = input
     for dim in chosen if input.ndim else ():
         backwards = arange(input.size(dim) - 1, -1, -1, device=input.device)
@@ -188,3 +208,11 @@ def tril(input: Tensor, diagonal: int = 0) -> Tensor:
 
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return input.masked_fill(_above_diagonal("triu", input) < diagonal, 0)
+
+
+def tril_(input: Tensor, diagonal: int = 0) -> Tensor:
+    return input.masked_fill_(_above_diagonal("tril_", input) > diagonal, 0)
+
+
+def triu_(input: Tensor, diagonal: int = 0) -> Tensor:
+    return input.masked_fill_(_above_diagonal("triu_", input) < diagonal, 0)

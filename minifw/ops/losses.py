@@ -1,9 +1,8 @@
-"""Losses."""
+"""Losses over classes."""
 
 from __future__ import annotations
 
 import operator
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from minifw.core import dtypes
@@ -96,7 +95,7 @@ class CrossEntropyBackward(Op):
 CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD = CrossEntropy(), CrossEntropyBackward()
 
 
-def _reduced(op: str, losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+def reduced(op: str, losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
     """The mean divides by the sum of `weights`, if given."""
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"{op}: reduction must be 'none', 'sum' or 'mean', not {reduction!r}.")
@@ -159,7 +158,7 @@ def cross_entropy(
         chances = given * (1 - label_smoothing) + label_smoothing / classes
         terms = -widen(logits).log_softmax(-1) * chances
         losses = (terms if weight is None else terms * weight).sum(-1)
-        return _reduced(op, losses, reduction).to(element)
+        return reduced(op, losses, reduction).to(element)
 
     target, ignore_index = _class_indices(op, input, logits, target), operator.index(ignore_index)
     ignored = target == ignore_index
@@ -173,7 +172,7 @@ def cross_entropy(
         if label_smoothing:
             evenly = -(widen(logits).log_softmax(-1) * weight).mean(-1)
             losses = losses.lerp(evenly.masked_fill(ignored, 0), label_smoothing)
-    return _reduced(op, losses, reduction, weights).to(element)
+    return reduced(op, losses, reduction, weights).to(element)
 
 
 def nll_loss(
@@ -190,15 +189,4 @@ def nll_loss(
     ignored = target == ignore_index
     weights = _class_weights(op, weight, target, ignored)
     losses = -widen(_picked(op, scores, target, ignored)) * weights
-    return _reduced(op, losses, reduction, weights).to(scores.dtype)
-
-
-def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    if input.shape != target.shape:
-        warnings.warn(
-            f"mse_loss: input {tuple(input.shape)} and target {tuple(target.shape)} differ in "
-            "shape, so they are broadcast. That is rarely what is meant.",
-            stacklevel=2,
-        )
-    difference = autocast_up(input, on_cpu=True) - autocast_up(target, on_cpu=True)
-    return _reduced("mse_loss", difference**2, reduction)
+    return reduced(op, losses, reduction, weights).to(scores.dtype)

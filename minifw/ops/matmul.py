@@ -11,7 +11,7 @@ import numpy as np
 
 from minifw.core import dtypes
 from minifw.core.backend import Signature
-from minifw.core.dtypes import Array
+from minifw.core.dtypes import Array, Number
 from minifw.core.layout import Layout, broadcast_shapes
 from minifw.core.modes import autocast_down
 from minifw.core.op import Op, describe, edges_of, output_layouts
@@ -220,6 +220,29 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     return _matmul_of_rank("bmm", 3, input, mat2)
+
+
+def _added(op: str, input: Tensor, result: Tensor, beta: Number, alpha: Number) -> Tensor:
+    term = autocast_down(input).expand(result.shape)
+    _check_dtypes(op, term, result)
+    result = result if alpha == 1 else result * alpha
+    return result.add(term, alpha=beta) if beta else result
+
+
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """beta * input + alpha * mat1 @ mat2. With a `beta` of 0, the input's values are not read."""
+    if beta == alpha == 1 and mat1.ndim == mat2.ndim == 2 and input.shape == mat2.shape[1:]:
+        return linear(mat1, mat2.t(), input)
+    return _added("addmm", input, _matmul_of_rank("addmm", 2, mat1, mat2), beta, alpha)
+
+
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """`addmm` for batches of matrices."""
+    return _added("baddbmm", input, _matmul_of_rank("baddbmm", 3, batch1, batch2), beta, alpha)
 
 
 def outer(input: Tensor, vec2: Tensor) -> Tensor:

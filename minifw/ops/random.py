@@ -15,7 +15,7 @@ from minifw.core.generator import Generator, default_generator
 from minifw.core.layout import Layout
 from minifw.core.op import Op
 from minifw.ops import philox
-from minifw.ops.creation import Options, blank, blank_like, filled
+from minifw.ops.creation import LikeOptions, Options, blank, blank_like, filled
 from minifw.ops.views import view_as_complex, view_as_real
 
 if TYPE_CHECKING:
@@ -123,14 +123,18 @@ def randn(*size: Any, generator: Generator | None = None, **options: Unpack[Opti
     return filled(tensor, _sample(NORMAL, tensor, generator))
 
 
-def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def rand_like(
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[LikeOptions]
+) -> Tensor:
     tensor = blank_like(input, **options)
-    return filled(tensor, _sample(UNIFORM, tensor, None))
+    return filled(tensor, _sample(UNIFORM, tensor, generator))
 
 
-def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def randn_like(
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[LikeOptions]
+) -> Tensor:
     tensor = blank_like(input, **options)
-    return filled(tensor, _sample(NORMAL, tensor, None))
+    return filled(tensor, _sample(NORMAL, tensor, generator))
 
 
 def whole_numbers(element: dtypes.dtype) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from minifw.ops.arithmetic import maximum, minimum
 from minifw.ops.comparison import where
 from minifw.ops.creation import arange
 from minifw.ops.elementwise import widen
+from minifw.ops.keywords import numpy_keywords
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -72,6 +73,21 @@ class Sum(Reduction):
         return grad.to(layouts[0].dtype).expand(layouts[0].shape)
 
 
+class Prod(Reduction):
+    function, expression, identity = np.multiply, "x * y", "1"
+
+    def grad_x(self, grad: Tensor, x: Tensor, dims: Shape) -> Tensor:
+        """The product of the other elements. Zeros are kept apart, since they cannot be divided."""
+        is_zero = x == 0
+        factors, zeros = where(is_zero, 1, widen(x)), where(is_zero, x, 0)
+        others = PROD(factors, dims=dims, dtype=factors.dtype) / factors
+        other_zeros = SUM(is_zero, dims=dims, dtype=dtypes.int64) - is_zero.long()
+        lone_zero = SUM(zeros, dims=dims, dtype=x.dtype) - zeros  # 0, but with a derivative
+        return grad * where(
+            other_zeros == 0, others, where(other_zeros == 1, others * lone_zero, 0)
+        )
+
+
 class Extreme(Reduction):
     def infer(self, x: Layout, *, dims: Shape, dtype: dtypes.dtype) -> Layout:
         if builtins.any(x.shape[dim] == 0 for dim in dims):
@@ -91,7 +107,7 @@ class Amin(Extreme):
     function, expression, identity = np.minimum, "minimum(x, y)", "highest<T>()"
 
 
-SUM, AMAX, AMIN = Sum(), Amax(), Amin()
+SUM, PROD, AMAX, AMIN = Sum(), Prod(), Amax(), Amin()
 
 
 def _checked_dims(op: str, input: Tensor, dim: Dims) -> Shape:
@@ -120,6 +136,7 @@ def _check_floating(op: str, element: dtypes.dtype) -> None:
         raise RuntimeError(f"{op}: expected a floating point dtype, not {element}. Use {fix}.")
 
 
+@numpy_keywords
 def sum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
 ) -> Tensor:
@@ -129,6 +146,15 @@ def sum(
     elif dtype.is_complex or dtypes.promote_types(input.dtype, dtype) is not dtype:
         input = input.to(dtype)
     return _reduce(SUM, input, dim, keepdim, dtype)
+
+
+@numpy_keywords
+def prod(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
+) -> Tensor:
+    """The product of the elements along `dim`, or of all of them."""
+    element = dtype or (autocast_up(input).dtype if input.dtype.is_differentiable else dtypes.int64)
+    return _reduce(PROD, input.to(element), dim, keepdim)
 
 
 def sum_to_size(input: Tensor, *size: Any) -> Tensor:
@@ -141,6 +167,7 @@ def sum_to_size(input: Tensor, *size: Any) -> Tensor:
     return (sum(input, dims, True, dtype=input.dtype) if dims else input).reshape(shape)
 
 
+@numpy_keywords
 def mean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
 ) -> Tensor:
@@ -150,6 +177,7 @@ def mean(
     return (total / _count("mean", input, dim)).to(element)
 
 
+@numpy_keywords
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -173,6 +201,7 @@ def _root(x: Tensor, degree: float) -> Tensor:
     return where(zero, 0, where(zero, 1, x) ** (1 / degree))
 
 
+@numpy_keywords
 def std(
     input: Tensor,
     dim: Dims = None,
@@ -185,13 +214,22 @@ def std(
     return _root(variance, 2).to(input.dtype)
 
 
-def norm(input: Tensor, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
+@numpy_keywords
+def norm(
+    input: Tensor,
+    p: float | str | None = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: dtypes.dtype | None = None,
+) -> Tensor:
     """The vector p-norm over `dim`."""
+    input = input.to(dtype)
     input = input.abs() if input.dtype.is_complex else input
     _check_floating("norm", input.dtype)
     if isinstance(p, str) and p != "fro":
         raise RuntimeError(f"norm: p must be a number or 'fro', not {p!r}.")
-    degree = 2 if isinstance(p, str) else p
+    degree = 2 if isinstance(p, str | None) else p
     input = autocast_up(input)
     sizes = widen(input).abs()
     if math.isinf(degree):
@@ -203,6 +241,7 @@ def norm(input: Tensor, p: float | str = 2, dim: Dims = None, keepdim: bool = Fa
     return result.to(input.dtype)
 
 
+@numpy_keywords
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     input = autocast_up(input)
     element = input.dtype if input.dtype.is_differentiable else dtypes.float32
@@ -213,10 +252,12 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return result if keepdim else result.squeeze(_checked_dims("logsumexp", x, dim))
 
 
+@numpy_keywords
 def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     return _reduce(AMAX, input, dim, keepdim)
 
 
+@numpy_keywords
 def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     return _reduce(AMIN, input, dim, keepdim)
 
@@ -230,10 +271,12 @@ def _as_flags_for(input: Tensor, flags: Tensor) -> Tensor:
     return flags.to(dtypes.uint8) if input.dtype is dtypes.uint8 else flags
 
 
+@numpy_keywords
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _as_flags_for(input, _any(input.bool(), dim, keepdim))
 
 
+@numpy_keywords
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _as_flags_for(input, _any(input.logical_not(), dim, keepdim).logical_not())
 
@@ -250,10 +293,12 @@ def _first_extreme(op: Extreme, input: Tensor, dim: int | None, keepdim: bool) -
     return amin(where(found, places, size), dim, keepdim)
 
 
+@numpy_keywords
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _first_extreme(AMAX, input, dim, keepdim)
 
 
+@numpy_keywords
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _first_extreme(AMIN, input, dim, keepdim)
 
@@ -266,6 +311,7 @@ def _extreme_along(op: Extreme, input: Tensor, dim: int | None, keepdim: bool) -
     return ValuesAndIndices(*(x if keepdim else x.squeeze(dim) for x in found))
 
 
+@numpy_keywords
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The largest element; `(values, indices)` along a `dim`; or `maximum` with a tensor."""
     if isinstance(dim, TensorBase):
@@ -273,6 +319,7 @@ def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
     return _extreme_along(AMAX, input, dim, keepdim)
 
 
+@numpy_keywords
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The smallest element; `(values, indices)` along a `dim`; or `minimum` with a tensor."""
     if isinstance(dim, TensorBase):

@@ -24,7 +24,7 @@ from minifw.core.op import Op
 from minifw.ops.checks import as_number
 from minifw.ops.ctc import OnceDifferentiable, checked_labels
 from minifw.ops.lengths import Lengths, as_integers, as_lengths
-from minifw.ops.losses import _reduced
+from minifw.ops.losses import reduced
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -183,6 +183,6 @@ def rnnt_loss(
         "blank": blank % classes,
         "fastemit": as_number(op, "fastemit_lambda", fastemit_lambda),
     }
-    loss = _reduced(op, RNNT_LOSS(logits.contiguous(), rows, frames, labels, **settings), reduction)
+    loss = reduced(op, RNNT_LOSS(logits.contiguous(), rows, frames, labels, **settings), reduction)
     # Autocast gets its float32 loss without a float32 copy of the logits.
     return loss if is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)

@@ -14,6 +14,7 @@ from minifw.core.op import Op
 from minifw.ops.comparison import where
 from minifw.ops.creation import arange
 from minifw.ops.joining import stack
+from minifw.ops.keywords import numpy_keywords
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -47,6 +48,7 @@ class Cumsum(Op):
 CUMSUM = Cumsum()
 
 
+@numpy_keywords
 def cumsum(input: Tensor, dim: int, *, dtype: dtypes.dtype | None = None) -> Tensor:
     dim = check_dim("cumsum", dim, input.ndim)
     if dtype is None:

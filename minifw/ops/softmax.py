@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING
 
 from minifw.core import dtypes
@@ -10,6 +11,7 @@ from minifw.core.modes import autocast_up
 from minifw.core.op import Op
 from minifw.ops.checks import check_floating
 from minifw.ops.elementwise import widen
+from minifw.ops.keywords import numpy_keywords
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -63,9 +65,20 @@ def _softmax(op: str, input: Tensor, dim: int, dtype: dtypes.dtype | None) -> Te
     return _softmax(op, x.transpose(dim, -1), -1, dtype).transpose(dim, -1).contiguous()
 
 
-def softmax(input: Tensor, dim: int, dtype: dtypes.dtype | None = None) -> Tensor:
-    return _softmax("softmax", input, dim, dtype)
+@numpy_keywords
+def softmax(input: Tensor, dim: int | None = None, dtype: dtypes.dtype | None = None) -> Tensor:
+    return _softmax("softmax", input, _implied_dim("softmax", input, dim), dtype)
 
 
-def log_softmax(input: Tensor, dim: int, dtype: dtypes.dtype | None = None) -> Tensor:
-    return _softmax("log_softmax", input, dim, dtype)
+@numpy_keywords
+def log_softmax(input: Tensor, dim: int | None = None, dtype: dtypes.dtype | None = None) -> Tensor:
+    return _softmax("log_softmax", input, _implied_dim("log_softmax", input, dim), dtype)
+
+
+def _implied_dim(op: str, input: Tensor, dim: int | None) -> int:
+    """The dimension that PyTorch's layers guess when they are given none."""
+    if dim is not None:
+        return dim
+    guess = 0 if input.ndim in (0, 1, 3) else 1
+    warnings.warn(f"{op}: no dim was given, so it is {guess}. Pass dim to be sure.", stacklevel=4)
+    return guess

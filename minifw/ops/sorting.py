@@ -15,6 +15,7 @@ from minifw.core.op import Op
 from minifw.ops.comparison import where
 from minifw.ops.creation import arange
 from minifw.ops.elementwise import Elementwise
+from minifw.ops.keywords import numpy_keywords
 from minifw.ops.reductions import ValuesAndIndices
 
 if TYPE_CHECKING:
@@ -86,12 +87,14 @@ def _order(op: str, input: Tensor, dim: int, descending: bool) -> Tensor:
     return ARGSORT(rows, descending=bool(descending)).transpose(dim, -1).contiguous()
 
 
+@numpy_keywords
 def argsort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> Tensor:
     return _order("argsort", input, dim, descending)
 
 
+@numpy_keywords
 def sort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> ValuesAndIndices:
@@ -99,6 +102,7 @@ def sort(
     return ValuesAndIndices(input.gather(dim, indices), indices)
 
 
+@numpy_keywords
 def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> ValuesAndIndices:

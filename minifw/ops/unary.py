@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,8 @@ from minifw.core import dtypes
 from minifw.core.dtypes import Array
 from minifw.core.modes import autocast_up
 from minifw.core.tensor_base import TensorBase
-from minifw.ops.elementwise import Elementwise, floating, numeric, promoted, to_real
+from minifw.ops.checks import check_floating
+from minifw.ops.elementwise import Elementwise, floating, numeric, promoted, to_real, widen
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -99,6 +101,21 @@ EXP = Elementwise(
 )
 EXPM1 = Elementwise("expm1", np.expm1, "expm1(x)", floating, x=lambda grad, out: grad * (out + 1))
 LOG = Elementwise("log", np.log, "log(x)", floating, x=lambda grad, x: grad / x)
+# These divide in float64, so that a power of the base gives a whole float32.
+LOG2 = Elementwise(
+    "log2",
+    np.log2,
+    f"log(float64(x)) / {math.log(2)}",
+    floating,
+    x=lambda grad, x: grad / (x * math.log(2)),
+)
+LOG10 = Elementwise(
+    "log10",
+    np.log10,
+    f"log(float64(x)) / {math.log(10)}",
+    floating,
+    x=lambda grad, x: grad / (x * math.log(10)),
+)
 LOG1P = Elementwise("log1p", np.log1p, "log1p(x)", floating, x=lambda grad, x: grad / (x + 1))
 SIN = Elementwise("sin", np.sin, "sin(x)", floating, x=lambda grad, x: grad * x.cos())
 COS = Elementwise("cos", np.cos, "cos(x)", floating, x=lambda grad, x: -grad * x.sin())
@@ -148,8 +165,13 @@ def ceil(input: Tensor) -> Tensor:
     return CEIL(input) if input.dtype.is_differentiable else input.clone()
 
 
-def round(input: Tensor) -> Tensor:
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """Ties go to the even neighbour."""
+    if decimals:
+        check_floating("round", input=input)
+        x, scale = widen(input), 10.0 ** builtins.abs(decimals)
+        rounded = ROUND(x * scale) / scale if decimals > 0 else ROUND(x / scale) * scale
+        return rounded.to(input.dtype)
     return ROUND(input) if input.dtype.is_differentiable else input.clone()
 
 
@@ -175,6 +197,14 @@ def expm1(input: Tensor) -> Tensor:
 
 def log(input: Tensor) -> Tensor:
     return LOG(autocast_up(input))
+
+
+def log2(input: Tensor) -> Tensor:
+    return LOG2(autocast_up(input))
+
+
+def log10(input: Tensor) -> Tensor:
+    return LOG10(autocast_up(input))
 
 
 def log1p(input: Tensor) -> Tensor:

@@ -14,7 +14,9 @@ from minifw.core.layout import Layout, Shape, as_ints, check_dim
 from minifw.core.op import View
 from minifw.core.state import state
 from minifw.core.tape import Gradients
+from minifw.core.tensor_base import wrap
 from minifw.ops.creation import arange
+from minifw.ops.keywords import aliases, numpy_keywords
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -275,13 +277,36 @@ def _resolved(op: str, old: Shape, shape: Shape) -> Shape:
     return resolved
 
 
-def view(input: Tensor, *shape: Any) -> Tensor:
-    return RESHAPE(input, shape=_resolved("view", input._layout.shape, as_ints(shape)))
+def _bits_as(input: Tensor, element: dtypes.dtype) -> Tensor:
+    """The same bytes as another dtype, with no history. The last size follows the dtype's."""
+    if element is input.dtype:
+        return input.detach()
+    old, new, offset = input.dtype.itemsize, element.itemsize, input._offset
+    shape, strides = input._layout.shape, input._layout.strides
+    if old != new:
+        counts = (offset, *shape[-1:], *strides[:-1])
+        if strides[-1:] != (1,) or any(count * old % new for count in counts):
+            raise RuntimeError(
+                f"view: {input.dtype} of shape {shape} and strides {strides} is not whole "
+                f"{element} elements along a last dimension of stride 1."
+            )
+        offset, length, *outer = (count * old // new for count in counts)
+        shape, strides = (*shape[:-1], length), (*outer, 1)
+    if state.tracer is not None and input._base is not None and input._base._offset * old % new:
+        state.tracer.pin(input._storage)  # in a copy of the base, the elements would be misaligned
+    return wrap(input._storage, Layout(element, shape, strides), offset)
 
 
-def reshape(input: Tensor, *shape: Any) -> Tensor:
+def view(input: Tensor, *shape: Any, size: Sequence[int] = ()) -> Tensor:
+    """The same elements in another shape or, given a dtype, the same bytes as that."""
+    if shape and type(shape[0]) is dtypes.dtype:
+        return _bits_as(input, *shape)
+    return RESHAPE(input, shape=_resolved("view", input._layout.shape, as_ints(shape or size)))
+
+
+def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] = ()) -> Tensor:
     """A view if the strides allow one, else a copy."""
-    return reshaped(input, _resolved("reshape", input._layout.shape, as_ints(shape)))
+    return reshaped(input, _resolved("reshape", input._layout.shape, as_ints(sizes or shape)))
 
 
 def reshaped(input: Tensor, shape: Shape) -> Tensor:
@@ -311,6 +336,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return view(input, (*shape[:dim], *parts, *shape[dim + 1 :]))
 
 
+@numpy_keywords
 def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     chosen = range(input.ndim) if dim is None else as_ints([dim])
     dims = {check_dim("squeeze", each, input.ndim) for each in chosen}
@@ -318,17 +344,17 @@ def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     return RESHAPE(input, shape=tuple(kept))
 
 
+@numpy_keywords
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     dim, shape = check_dim("unsqueeze", dim, input.ndim + 1), input._layout.shape
     return RESHAPE(input, shape=(*shape[:dim], 1, *shape[dim:]))
 
 
-def permute(input: Tensor, *dims: Any) -> Tensor:
-    order = tuple(check_dim("permute", dim, input.ndim) for dim in as_ints(dims))
+def permute(input: Tensor, *given: Any, dims: Sequence[int] = ()) -> Tensor:
+    dims = as_ints(given or dims)
+    order = tuple(check_dim("permute", dim, input.ndim) for dim in dims)
     if sorted(order) != list(range(input.ndim)):
-        raise RuntimeError(
-            f"permute: {as_ints(dims)} must name each of the {input.ndim} dimensions once."
-        )
+        raise RuntimeError(f"permute: {dims} must name each of the {input.ndim} dimensions once.")
     return PERMUTE(input, order=order)
 
 
@@ -362,8 +388,8 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
     return PERMUTE(input, order=tuple(order[: input.ndim]))
 
 
-def expand(input: Tensor, *sizes: Any) -> Tensor:
-    wanted = as_ints(sizes)
+def expand(input: Tensor, *sizes: Any, size: Sequence[int] = ()) -> Tensor:
+    wanted = as_ints(sizes or size)
     padded = (None,) * (len(wanted) - input.ndim) + input._layout.shape
     pairs = list(zip(padded, wanted, strict=False))
     shape = tuple(old if new == -1 and old is not None else new for old, new in pairs)
@@ -423,6 +449,7 @@ def select(input: Tensor, dim: int, index: SupportsIndex) -> Tensor:
     return squeeze(SLICE(input, dim=dim, start=position % size, length=1, step=1), dim)
 
 
+@aliases(split_size="split_size_or_sections", axis="dim")
 def split(
     tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
 ) -> tuple[Tensor, ...]:
@@ -440,6 +467,7 @@ def split(
     return tuple(SPLIT.all_outputs(tensor, dim=dim, sizes=sizes))
 
 
+@numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks <= 0:
         raise RuntimeError(f"chunk: chunks must be positive, not {chunks}.")
@@ -447,6 +475,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-size // chunks) if size else [0] * chunks, dim)
 
 
+@numpy_keywords
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     dim, size = size_along("unbind", input, dim)
     return tuple(squeeze(part, dim) for part in split(input, [1] * size, dim))

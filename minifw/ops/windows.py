@@ -36,6 +36,10 @@ class Axis(NamedTuple):
         overhangs = ceil_mode and left_over and (count + 1) * self.stride < length + self.padding
         return count + 1 + bool(overhangs)
 
+    def covered(self, places: int) -> int:
+        """The shortest length on which so many windows fit."""
+        return (places - 1) * self.stride + self.span - 2 * self.padding
+
 
 Window: TypeAlias = tuple[Axis, ...]  # down and across
 

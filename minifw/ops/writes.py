@@ -6,7 +6,7 @@ time that they are used: see `TensorBase._current_edge`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from minifw.core.dtypes import Number
@@ -214,16 +214,34 @@ def bitwise_xor_(input: Tensor, other: TensorLike) -> Tensor:
     return update(input, comparison.BITWISE_XOR, other)
 
 
-def neg_(input: Tensor) -> Tensor:
-    return update(input, unary.NEG)
+def _in_place(op: Elementwise) -> Callable[[Tensor], Tensor]:
+    def method(input: Tensor) -> Tensor:
+        return update(input, op)
+
+    method.__name__ = method.__qualname__ = f"{op.name}_"
+    return method
 
 
-def sqrt_(input: Tensor) -> Tensor:
-    return update(input, unary.SQRT)
+abs_, neg_, sign_ = map(_in_place, (unary.ABS, unary.NEG, unary.SIGN))
+sqrt_, rsqrt_, reciprocal_ = map(_in_place, (unary.SQRT, unary.RSQRT, unary.RECIPROCAL))
+exp_, log_, log1p_ = map(_in_place, (unary.EXP, unary.LOG, unary.LOG1P))
+sin_, cos_, tanh_, sigmoid_ = map(_in_place, (unary.SIN, unary.COS, unary.TANH, unary.SIGMOID))
 
 
-def exp_(input: Tensor) -> Tensor:
-    return update(input, unary.EXP)
+def floor_(input: Tensor) -> Tensor:
+    return copy_(input, unary.floor(input))
+
+
+def ceil_(input: Tensor) -> Tensor:
+    return copy_(input, unary.ceil(input))
+
+
+def round_(input: Tensor, *, decimals: int = 0) -> Tensor:
+    return copy_(input, unary.round(input, decimals=decimals))
+
+
+def square_(input: Tensor) -> Tensor:
+    return pow_(input, 2)
 
 
 def lerp_(input: Tensor, end: Tensor, weight: TensorLike) -> Tensor:
@@ -243,6 +261,14 @@ def clamp_(input: Tensor, min: TensorLike | None = None, max: TensorLike | None 
     if min is not None:
         update(input, arithmetic.CLAMP_MIN, min)
     return input if max is None else update(input, arithmetic.CLAMP_MAX, max)
+
+
+def clamp_min_(input: Tensor, min: TensorLike) -> Tensor:
+    return clamp_(input, min=min)
+
+
+def clamp_max_(input: Tensor, max: TensorLike) -> Tensor:
+    return clamp_(input, max=max)
 
 
 def masked_fill_(input: Tensor, mask: Tensor, value: TensorLike) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from minifw._tensor import Tensor
 from minifw.core import dtypes
@@ -10,13 +11,20 @@ from minifw.core.device import DeviceLike
 from minifw.nn import init
 from minifw.nn.modules.module import Module
 from minifw.nn.parameter import Parameter
-from minifw.ops.convolution import check_padding_name, conv1d, conv2d
+from minifw.ops.convolution import (
+    check_padding_name,
+    conv1d,
+    conv2d,
+    conv_transpose1d,
+    conv_transpose2d,
+)
 from minifw.ops.creation import empty
-from minifw.ops.windows import Sizes, per_dimension
+from minifw.ops.windows import Sizes, per_dimension, sliding
 
 
 class _ConvNd(Module):
     _rank: int
+    transposed = False
 
     def __init__(
         self,
@@ -52,7 +60,10 @@ class _ConvNd(Module):
         else:
             padding = per_dimension(name, "padding", padding, rank, least=0)
         self.padding, self.padding_mode = padding, padding_mode
-        shape = out_channels, in_channels // groups, *self.kernel_size
+        rows, columns = (
+            (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
+        )
+        shape = rows, columns // groups, *self.kernel_size
         self.weight = Parameter(empty(shape, device=device, dtype=dtype))
         self.register_parameter(
             "bias", Parameter(self.weight.new_empty(out_channels)) if bias else None
@@ -70,8 +81,9 @@ class _ConvNd(Module):
         return (conv1d if self._rank == 1 else conv2d)(input, self.weight, self.bias, *settings)
 
     def extra_repr(self) -> str:
-        usual = {"padding": (0,) * self._rank, "dilation": (1,) * self._rank, "groups": 1}
-        unusual = [name for name, value in usual.items() if getattr(self, name) != value]
+        zeros, ones = (0,) * self._rank, (1,) * self._rank
+        usual = {"padding": zeros, "dilation": ones, "output_padding": zeros, "groups": 1}
+        unusual = [name for name, value in usual.items() if getattr(self, name, value) != value]
         settings = [f"{x}={getattr(self, x)}" for x in ("kernel_size", "stride", *unusual)]
         bias = ["bias=False"] if self.bias is None else []
         return ", ".join([f"{self.in_channels}, {self.out_channels}", *settings, *bias])
@@ -85,5 +97,62 @@ class Conv1d(_ConvNd):
 
 class Conv2d(_ConvNd):
     """Filters of (out_channels, in_channels / groups, kh, kw) over (N, C, H, W)."""
+
+    _rank = 2
+
+
+class _ConvTransposeNd(_ConvNd):
+    transposed = True
+    padding: tuple[int, ...]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        padding_mode: str = "zeros",
+        device: DeviceLike | None = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        settings = kernel_size, stride, padding, dilation, groups, bias, padding_mode
+        super().__init__(in_channels, out_channels, *settings, device, dtype)
+        name = type(self).__name__
+        self.output_padding = per_dimension(name, "output_padding", output_padding, self._rank, 0)
+
+    def _padding_for(self, input: Tensor, output_size: Sequence[int]) -> list[int]:
+        name, rank = type(self).__name__, self._rank
+        axes = sliding(name, rank, self.kernel_size, self.stride, self.padding, self.dilation)
+        least = [x.covered(n) for x, n in zip(axes[-rank:], input.shape[-rank:], strict=True)]
+        extras = [size - n for size, n in zip(output_size[-rank:], least, strict=True)]
+        if not all(0 <= extra < step for extra, step in zip(extras, self.stride, strict=True)):
+            raise ValueError(
+                f"{name}: output_size {tuple(output_size)} must be {tuple(least)}, or exceed that "
+                f"by less than the stride {self.stride}."
+            )
+        return extras
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        extra = (
+            self.output_padding if output_size is None else self._padding_for(input, output_size)
+        )
+        settings = self.stride, self.padding, extra, self.groups, self.dilation
+        function = conv_transpose1d if self._rank == 1 else conv_transpose2d
+        return function(input, self.weight, self.bias, *settings)
+
+
+class ConvTranspose1d(_ConvTransposeNd):
+    """The transpose of `Conv1d`, with filters of (in_channels, out_channels / groups, k)."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTransposeNd):
+    """The transpose of `Conv2d`, with filters of (in_channels, out_channels / groups, kh, kw)."""
 
     _rank = 2

@@ -1,6 +1,8 @@
-"""Flattening as a layer."""
+"""Flattening and its inverse as layers."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from minifw._tensor import Tensor
 from minifw.nn.modules.module import Module
@@ -16,3 +18,17 @@ class Flatten(Module):
 
     def extra_repr(self) -> str:
         return f"start_dim={self.start_dim}, end_dim={self.end_dim}"
+
+
+class Unflatten(Module):
+    """Split dimension `dim` into several."""
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        super().__init__()
+        self.dim, self.unflattened_size = dim, unflattened_size
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.unflatten(self.dim, self.unflattened_size)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, unflattened_size={self.unflattened_size}"

@@ -1,4 +1,4 @@
-"""Norms over the last dimensions."""
+"""Norms within each sample."""
 
 from __future__ import annotations
 
@@ -14,6 +14,12 @@ from minifw.nn import init
 from minifw.nn.modules.module import Module
 from minifw.nn.parameter import Parameter
 from minifw.ops.creation import empty
+
+
+def _reset(norm: Module) -> None:
+    for name, term in norm.named_parameters(recurse=False):
+        if name in ("weight", "bias"):
+            init.constant_(term, name == "weight")
 
 
 class _Norm(Module):
@@ -33,9 +39,7 @@ class _Norm(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for name, term in self.named_parameters(recurse=False):
-            if name in ("weight", "bias"):
-                init.constant_(term, name == "weight")
+        _reset(self)
 
     def extra_repr(self) -> str:
         return (
@@ -78,3 +82,40 @@ class RMSNorm(_Norm):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(Module):
+    """Normalise each sample's groups of channels, of (N, C, ...)."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: DeviceLike | None = None,
+        dtype: dtypes.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(
+                f"GroupNorm: {num_groups} groups do not divide {num_channels} channels."
+            )
+        self.num_groups, self.num_channels = num_groups, num_channels
+        self.eps, self.affine = eps, affine
+        for name, wanted in {"weight": affine, "bias": affine and bias}.items():
+            term = Parameter(empty(num_channels, device=device, dtype=dtype)) if wanted else None
+            self.register_parameter(name, term)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _reset(self)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+    def extra_repr(self) -> str:
+        sizes = f"{self.num_groups}, {self.num_channels}"
+        return f"{sizes}, eps={self.eps}, affine={self.affine}, bias={self.bias is not None}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Self
+
 from minifw._tensor import Tensor
 from minifw.core import dtypes
 from minifw.core.device import DeviceLike
@@ -33,6 +35,18 @@ class Embedding(Module):
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.weight = Parameter(empty(num_embeddings, embedding_dim, device=device, dtype=dtype))
         self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None
+    ) -> Self:
+        """A layer that shares the rows of a matrix, and unless `freeze` also trains them."""
+        if embeddings.ndim != 2:
+            raise ValueError(f"from_pretrained: expected a matrix, not {tuple(embeddings.shape)}.")
+        layer = cls(len(embeddings), 0, padding_idx)
+        layer.embedding_dim = embeddings.shape[1]
+        layer.weight = Parameter(embeddings, requires_grad=not freeze)
+        return layer
 
     def reset_parameters(self) -> None:
         init.normal_(self.weight)
