@@ -17,7 +17,13 @@ from minifw.nn.modules.activation import (
 )
 from minifw.nn.modules.attention import MultiheadAttention
 from minifw.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d
-from minifw.nn.modules.container import ModuleDict, ModuleList, Sequential
+from minifw.nn.modules.container import (
+    ModuleDict,
+    ModuleList,
+    ParameterDict,
+    ParameterList,
+    Sequential,
+)
 from minifw.nn.modules.conv import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from minifw.nn.modules.distance import CosineSimilarity
 from minifw.nn.modules.dropout import Dropout, Dropout2d
@@ -94,6 +100,8 @@ __all__ = [
     "ModuleList",
     "MultiheadAttention",
     "NLLLoss",
+    "ParameterDict",
+    "ParameterList",
     "RMSNorm",
     "RNNCell",
     "ReLU",
