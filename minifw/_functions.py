@@ -1,5 +1,6 @@
 """The ops that users call as `minifw.<name>`."""
 
+from minifw._tensor.printing import set_printoptions
 from minifw.ops.activations import relu
 from minifw.ops.arithmetic import (
     add,
@@ -314,6 +315,7 @@ __all__ = [
     "scatter",
     "scatter_add",
     "select",
+    "set_printoptions",
     "set_rng_state",
     "sigmoid",
     "sign",

@@ -35,7 +35,7 @@ def test_values_reach_python_and_numpy():
     assert array[0].imag.tolist() == [5, 5, 5] and np.shares_memory(z.numpy(), array)
     assert z[1, 2].item() == complex(z[1, 2]) == array[1, 2]
     assert z.is_complex() and minifw.is_complex(z) and not z.is_floating_point()
-    assert repr(minifw.tensor([1 + 2j, 0.5])) == "tensor([1.0+2.j, 0.5+0.j])"
+    assert repr(minifw.tensor([1 + 2j, 0.5])) == "tensor([1.0000+2.j, 0.5000+0.j])"
     assert repr(minifw.tensor(1j, dtype=minifw.cdouble)).endswith("dtype=minifw.complex128)")
 
 

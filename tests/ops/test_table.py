@@ -287,6 +287,7 @@ def test_in_place_variant(entry, device):
 
 # Public names that are no ops. The tests that mirror their modules cover them.
 SWITCHES = "from_numpy is_complex get_rng_state initial_seed manual_seed set_rng_state"
+SWITCHES += " set_printoptions"
 DESCRIPTIONS = """backward cpu cuda data_ptr device dim dtype element_size grad grad_fn is_complex
     is_contiguous is_cuda is_floating_point is_leaf ndim nelement numel numpy register_hook
     requires_grad requires_grad_ retain_grad shape size storage_offset stride __array__ __bool__
