@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 
 from minifw.core import dtypes
 from minifw.core.host import feed
 from minifw.core.layout import Layout
 from minifw.core.op import Op
 from minifw.ops.elementwise import widen
-from minifw.ops.joining import stack
+from minifw.ops.joining import cat, stack
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
 Item = TypeVar("Item")
+Commit = Callable[["Tensor", "Tensor"], "Tensor"]
 
 
 def _alike(leads: Sequence[Tensor], items: Sequence[Item]) -> Iterable[list[Item]]:
@@ -42,12 +47,15 @@ class BadIndexFlag(Op):
     heeds_bad_indices = True
 
 
-def committer(like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    """Like `Tensor.copy_`, but a step computed from a bad index leaves the target alone."""
-    if not like._storage.backend.raises_late:
+def committer(like: Tensor, *skips: Tensor | None) -> Commit:
+    """Like `Tensor.copy_`, but it leaves the target alone after a bad index, or if a skip holds."""
+    reasons = [skip.to(like.device) for skip in skips if skip is not None]
+    if like._storage.backend.raises_late:
+        reasons.append(BAD_INDEX_FLAG(out=like.new_empty((), dtype=dtypes.int64)) != 0)
+    if not reasons:
         return lambda target, values: target.copy_(values)
-    is_bad = BAD_INDEX_FLAG(out=like.new_empty((), dtype=dtypes.int64)) != 0
-    return lambda target, values: target.copy_(target.where(is_bad, values))
+    is_skipped = functools.reduce(operator.or_, reasons)
+    return lambda target, values: target.copy_(target.where(is_skipped, values))
 
 
 class ScaleAll(Op):
@@ -64,8 +72,10 @@ class CopyAll(Op):
 
 
 class AdamStep(Op):
-    """`settings` holds lr, beta1, beta2, eps and weight decay in float64. Then, per parameter:
-    itself, its gradient, both moments, its step count and, for AMSGrad, the largest second moment.
+    """`settings` holds lr, beta1, beta2, eps, weight decay and whether to skip, in float64.
+
+    Then, per parameter: itself, its gradient, both moments, its step count and, for AMSGrad, the
+    largest second moment.
     """
 
     heeds_bad_indices = True
@@ -73,8 +83,8 @@ class AdamStep(Op):
     def definition(
         self, settings: Tensor, *tensors: Tensor, decoupled: bool, maximize: bool, amsgrad: bool
     ) -> None:
-        lr, beta1, beta2, eps, decay = settings.unbind()
-        stride, commit = 5 + amsgrad, committer(settings)
+        lr, beta1, beta2, eps, decay, skip = settings.unbind()
+        stride, commit = 5 + amsgrad, committer(settings, skip != 0)
         for start in range(0, len(tensors), stride):
             parameter, grad, mean, square, step, *peak = tensors[start : start + stride]
             count = commit(step, step + 1).double()
@@ -108,10 +118,18 @@ def scale_all_(tensors: Sequence[Tensor], factor: Tensor) -> None:
         SCALE_ALL.apply((factor.to(targets[0].device), *targets), {}, out=targets)
 
 
-def adam_step_(states: Sequence[Sequence[Tensor]], read_settings: Any, **switches: bool) -> None:
+def adam_step_(
+    states: Sequence[Sequence[Tensor]],
+    read_settings: Callable[[], Sequence[float]],
+    skip: Tensor | None,
+    **switches: bool,
+) -> None:
     """Update parameters and their states, each given in the order that `AdamStep` lists."""
     for group in _alike([tensors[0] for tensors in states], states):
-        settings = feed(group[0][0]._storage.backend, read_settings)
+        backend = group[0][0]._storage.backend
+        settings = feed(backend, lambda: np.array([*read_settings(), 0], np.float64))
+        if skip is not None:
+            settings = cat([settings[:-1], skip.to(settings).view(1)])
         inputs = list(itertools.chain.from_iterable(group))
         written = inputs.copy()
         del written[1 :: len(group[0])]  # the gradients

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
+from typing import Any
 
 from minifw._tensor import Tensor
-from minifw.core.dtypes import Array
-from minifw.core.state import untraced
-from minifw.ops.creation import zeros, zeros_like
 from minifw.ops.multi_tensor import adam_step_
-from minifw.optim.optimizer import BuiltInOptimizer, Group, Params
+from minifw.optim._built_in import BuiltInOptimizer, Pairs
+from minifw.optim.optimizer import Group, Params
 
 
 class Adam(BuiltInOptimizer):
@@ -45,29 +43,12 @@ class Adam(BuiltInOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _state_of(self, parameter: Tensor, amsgrad: bool) -> list[Tensor]:
-        state = self.state[parameter]
-        if not state:
-            moments = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + amsgrad]
-            with untraced():
-                state["step"] = zeros((), device=parameter.device)
-                state.update({name: zeros_like(parameter) for name in moments})
-        if state["exp_avg"]._layout.shape != parameter._layout.shape:
-            raise RuntimeError(
-                f"{type(self).__name__}: a parameter of shape {tuple(parameter.shape)} has state "
-                f"of shape {tuple(state['exp_avg'].shape)}. Was it loaded from another model?"
-            )
-        usual = [state["exp_avg"], state["exp_avg_sq"], state["step"]]
-        return [*usual, state["max_exp_avg_sq"]] if amsgrad else usual
-
-    def _update(self, group: Group, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        def read_settings() -> Array:
-            numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
-            return np.array(numbers, np.float64)
-
+    def _update(self, group: Group, pairs: Pairs, skip: Tensor | None) -> None:
+        names = ["exp_avg", "exp_avg_sq", "step", "max_exp_avg_sq"][: 3 + group["amsgrad"]]
         adam_step_(
-            [(p, grad, *self._state_of(p, group["amsgrad"])) for p, grad in pairs],
-            read_settings,
+            [(p, grad, *self._state_of(p, *names)) for p, grad in pairs],
+            lambda: (group["lr"], *group["betas"], group["eps"], group["weight_decay"]),
+            skip,
             decoupled=group["decoupled_weight_decay"],
             maximize=group["maximize"],
             amsgrad=group["amsgrad"],
@@ -101,3 +82,8 @@ class AdamW(Adam):
             maximize=maximize,
             decoupled_weight_decay=True,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # even if Adam saved the state
+            group["decoupled_weight_decay"] = True

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from minifw._tensor import Tensor
-from minifw.core.modes import enable_grad, no_grad
 from minifw.ops.creation import empty_like
 from minifw.ops.gradients import as_list
 
 Group = dict[str, Any]
-Params = Iterable[Tensor] | Iterable[Group]
+Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
 
 class Optimizer:
@@ -36,9 +35,12 @@ class Optimizer:
         return itertools.chain.from_iterable(group["params"] for group in self.param_groups)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add `param_group["params"]`, which may be named. Other entries override the defaults."""
         if isinstance(param_group["params"], set):
             raise TypeError("parameters must come in a list: a set's order changes between runs.")
-        parameters = as_list(param_group["params"])
+        given: list[Any] = as_list(param_group["params"])
+        names = {item[1]: item[0] for item in reversed(given) if isinstance(item, tuple)}
+        parameters = [item[1] if isinstance(item, tuple) else item for item in given]
         for parameter in parameters:
             if not isinstance(parameter, Tensor):
                 raise TypeError(
@@ -48,23 +50,31 @@ class Optimizer:
                 raise ValueError("can't optimize a non-leaf Tensor.")
         if not set(parameters).isdisjoint(self._parameters()):
             raise ValueError("some parameters appear in more than one parameter group.")
+        if names and len(names) != len(set(parameters)):
+            raise ValueError("either all of a group's parameters have names, or none.")
         param_group["params"] = list(dict.fromkeys(parameters))
+        if names:
+            param_group["param_names"] = [names[p] for p in param_group["params"]]
         for name, default in self.defaults.items():
             param_group.setdefault(name, default)
         self.param_groups.append(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients, or with `set_to_none=False` fill them with zeros."""
         for parameter in self._parameters():
             parameter._clear_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters. `closure` computes the loss and its gradients first."""
         raise NotImplementedError(f"{type(self).__name__} does not define step.")
 
     def state_dict(self) -> dict[str, Any]:
         """Settings and state, with each parameter replaced by its number."""
         numbers = {parameter: number for number, parameter in enumerate(self._parameters())}
+        own = {numbers[p]: dict(self.state[p]) for p in numbers if self.state.get(p)}
+        shared = {key: value for key, value in self.state.items() if isinstance(key, str)}
         return {
-            "state": {numbers[p]: dict(self.state[p]) for p in numbers if self.state.get(p)},
+            "state": own | shared,
             "param_groups": [
                 {**group, "params": [numbers[p] for p in group["params"]]}
                 for group in self.param_groups
@@ -72,6 +82,7 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take copies of the settings and state that minifw's or PyTorch's `state_dict` gave."""
         saved_groups = state_dict["param_groups"]
         own, saved = ([len(g["params"]) for g in x] for x in (self.param_groups, saved_groups))
         if own != saved:
@@ -79,58 +90,38 @@ class Optimizer:
                 f"the loaded state has parameter groups of sizes {saved}, but the optimizer {own}."
             )
         numbers = itertools.chain.from_iterable(group["params"] for group in saved_groups)
-        self.state = defaultdict(
-            dict,
-            {
-                parameter: {
-                    name: _restored(parameter, name, value)
-                    for name, value in state_dict["state"][number].items()
-                }
-                for number, parameter in zip(numbers, self._parameters(), strict=True)
-                if number in state_dict["state"]
-            },
-        )
+        saved_state = state_dict["state"]
+        state: dict[Any, Any] = {
+            parameter: {
+                name: _restored(parameter, name, value)
+                for name, value in saved_state[number].items()
+            }
+            for number, parameter in zip(numbers, self._parameters(), strict=True)
+            if number in saved_state
+        }
+        state |= {key: copy.deepcopy(x) for key, x in saved_state.items() if isinstance(key, str)}
         for group, saved_group in zip(self.param_groups, saved_groups, strict=True):
             group.update(copy.deepcopy(saved_group), params=group["params"])
+        self.__setstate__({"state": defaultdict(dict, state), "param_groups": self.param_groups})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Subclasses extend this to bring older saved state up to date."""
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for number, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {number}")
+            lines += (f"    {name}: {group[name]}" for name in sorted(group) if name != "params")
+        return "\n".join([*lines, ")"])
 
 
 def _restored(parameter: Tensor, name: str, value: Any) -> Any:
     """A private copy of one entry of state, placed like its parameter."""
+    if isinstance(value, list) and all(isinstance(item, Tensor) for item in value):
+        return [_restored(parameter, name, item) for item in value]
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
     if name != "step" and value.is_floating_point() and value.shape == parameter.shape:
         return empty_like(parameter).copy_(value.detach())
     return value.detach().to(parameter.device, copy=True)
-
-
-class BuiltInOptimizer(Optimizer):
-    """Reads the settings in `_fed` from the device, so a compiled step follows their changes."""
-
-    _fed: tuple[str, ...]
-
-    def __init__(self, params: Params, defaults: Group) -> None:
-        if isinstance(defaults["lr"], Tensor):
-            raise TypeError("lr must be a number. A compiled step follows changes to it as it is.")
-        for name in ("lr", "eps", "weight_decay", "momentum"):
-            if not defaults.get(name, 0) >= 0:
-                raise ValueError(f"Invalid {name}: {defaults[name]}. It must be at least 0.")
-        super().__init__(params, defaults)
-
-    def _fed_entries(self) -> list[tuple[Group, str]]:
-        """Entries that need no guard, unless the step's own code names `param_groups`."""
-        return [(group, name) for group in self.param_groups for name in self._fed]
-
-    def _lazy_containers(self) -> list[dict[Any, Any]]:
-        """State that appears in a first step does not stop that step from being replayed."""
-        return [self.state, *self.state.values()]
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None if closure is None else enable_grad()(closure)()
-        with no_grad():
-            for group in self.param_groups:
-                pairs = [(p, grad) for p in group["params"] if (grad := p.grad) is not None]
-                self._update(group, pairs)
-        return loss
-
-    def _update(self, group: Group, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        raise NotImplementedError

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from minifw._tensor import Tensor
-from minifw.core.host import feed
-from minifw.ops.creation import zeros_like
-from minifw.ops.multi_tensor import committer
-from minifw.optim.optimizer import BuiltInOptimizer, Group, Params
+from minifw.optim._built_in import ComposedOptimizer, Update
+from minifw.optim.optimizer import Params
 
 
-class SGD(BuiltInOptimizer):
+class SGD(ComposedOptimizer):
     """With optional momentum, Nesterov's form of it, and weight decay."""
 
-    _fed = ("lr",)
+    _fed = ("lr", "momentum", "weight_decay")
+    _optional = ("momentum", "weight_decay")
 
     def __init__(
         self,
@@ -41,21 +38,27 @@ class SGD(BuiltInOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _update(self, group: Group, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        examples = {parameter._storage.backend: parameter for parameter, _ in pairs}
-        rates = {each: feed(each, lambda: np.array(float(group["lr"]))) for each in examples}
-        commits = {each: committer(parameter) for each, parameter in examples.items()}
-        for parameter, grad in pairs:
-            rate, commit = rates[parameter._storage.backend], commits[parameter._storage.backend]
-            direction = -grad if group["maximize"] else grad
-            if group["weight_decay"]:
-                direction = direction + group["weight_decay"] * parameter
-            if momentum := group["momentum"]:
-                state = self.state[parameter]
-                if (velocity := state.get("momentum_buffer")) is None:
-                    velocity = state["momentum_buffer"] = commit(zeros_like(direction), direction)
-                else:
-                    share = 1 - group["dampening"]
-                    commit(velocity, (velocity * momentum).add(direction, alpha=share))
-                direction = direction + momentum * velocity if group["nesterov"] else velocity
-            commit(parameter, parameter - direction * rate)
+    def _move(self, parameter: Tensor, grad: Tensor, update: Update) -> None:
+        direction = update.gradient(parameter, grad)
+        if update.group["momentum"]:
+            added = self._damped(parameter, direction, update)
+            (buffer,) = self._state_of(parameter, "momentum_buffer")
+            velocity = buffer * update["momentum"] + added
+            update.commit_momentum(buffer, velocity)
+            is_nesterov = update.group["nesterov"]
+            direction = direction + update["momentum"] * velocity if is_nesterov else velocity
+        update.commit(parameter, parameter - direction * update["lr"])
+
+    def _damped(self, parameter: Tensor, direction: Tensor, update: Update) -> Tensor:
+        """The first step is not damped. Steps can be skipped, so only the device knows which."""
+        if not update.group["dampening"]:
+            return direction
+        state = self.state[parameter]
+        if state.get("momentum_buffer") is None:
+            self._state_of(parameter, "step")
+        is_damped = update["momentum"] != 0
+        if (count := state.get("step")) is not None:  # PyTorch's state has none
+            is_damped = is_damped & (count != 0)
+            update.commit_momentum(count, count + 1)
+        damped: Tensor = direction * (1 - update.group["dampening"])
+        return damped.where(is_damped, direction)

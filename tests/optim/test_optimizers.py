@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,6 +19,12 @@ SETTINGS = [
     ("Adam", {"weight_decay": 0.1, "maximize": True}),
     ("AdamW", {}),
     ("AdamW", {"betas": (0.0, 0.95), "weight_decay": 0.5}),
+    ("Adadelta", {}),
+    ("Adadelta", {"rho": 0.5, "eps": 0.1, "weight_decay": 0.1, "maximize": True}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr_decay": 0.3, "weight_decay": 0.1, "initial_accumulator_value": 2.0}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.8, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
 ]
 
 
@@ -50,6 +57,8 @@ def assert_same_steps(name, settings, device, dtype):
         parameters, optimizer = start(library, device, name, settings, dtype)
         advance(library, parameters, optimizer, range(5), dtype)
         state = sorted(optimizer.state_dict()["state"].items())
+        if name == "SGD":  # with dampening, ours counts steps too
+            state = [(key, {"buffer": entry["momentum_buffer"]}) for key, entry in state]
         entries = [part for _, entry in state for pair in sorted(entry.items()) for part in pair]
         return [*parameters, *entries]
 
@@ -98,21 +107,109 @@ def test_a_tied_weight_is_stepped_once_with_both_gradients(device):
     assert model[0].weight.item() == model[1].weight.item() == 3 - 0.25 * 6
 
 
-@pytest.mark.parametrize(("name", "settings"), [SETTINGS[1], SETTINGS[4], SETTINGS[6]])
-def test_training_continues_from_pytorchs_state(name, settings, device):
-    theirs, their_optimizer = start(torch, "cpu", name, settings)
-    advance(torch, theirs, their_optimizer, range(2))
-    state = copy.deepcopy(their_optimizer.state_dict())
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize(("source", "target"), [(torch, minifw), (minifw, torch)])
+@pytest.mark.parametrize(("name", "settings"), [SETTINGS[i] for i in (1, 4, 7, 9, 11, 13)])
+def test_training_continues_in_the_other_library(name, settings, source, target, steps, device):
+    first, first_optimizer = start(source, device, name, settings)
+    advance(source, first, first_optimizer, range(steps))
+    state = copy.deepcopy(first_optimizer.state_dict())
     for entry in state["state"].values():
-        entry.update({key: make(minifw, values(x)) for key, x in entry.items()})
-    ours, our_optimizer = start(minifw, device, name, {})
-    our_optimizer.load_state_dict(state)
-    for parameter, reached in zip(ours, theirs, strict=True):
-        parameter.data.copy_(make(minifw, values(reached)))
-    advance(minifw, ours, our_optimizer, range(2, 4))
-    advance(torch, theirs, their_optimizer, range(2, 4))
-    for found, wanted in zip(ours, theirs, strict=True):
+        entry.update({key: make(target, values(x)) for key, x in entry.items()})
+    second, second_optimizer = start(target, device, name, settings if name == "Adagrad" else {})
+    second_optimizer.load_state_dict(state)
+    for parameter, reached in zip(second, first, strict=True):
+        parameter.data.copy_(make(target, values(reached)))
+    advance(target, second, second_optimizer, range(2, 4))
+    advance(source, first, first_optimizer, range(2, 4))
+    for found, wanted in zip(second, first, strict=True):
         assert_close(found, wanted)
+
+
+def test_state_from_older_pytorch():
+    weight = nn.Parameter(minifw.ones(2))
+    weight.grad = minifw.ones(2)
+    optimizer = optim.AdamW([weight])
+    moments = {"step": 7, "exp_avg": minifw.ones(2), "exp_avg_sq": minifw.ones(2)}
+    group = {"lr": minifw.tensor(0.5), "params": [140233], "decoupled_weight_decay": False}
+    optimizer.load_state_dict({"state": {140233: moments}, "param_groups": [group]})
+    optimizer.step()
+    assert optimizer.state[weight]["step"].item() == 8
+    assert optimizer.param_groups[0]["decoupled_weight_decay"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"nesterov": False, "momentum": 0.5, "adjust_lr_fn": "match_rms_adamw"}]
+)
+def test_muon(settings, device):
+    """The iteration is in bfloat16 and magnifies roundings, so its result is judged by norm."""
+    moves, buffers = {}, {}
+    for library in (minifw, torch):
+        arrays = normal(24, 8), normal(8, 16)
+        parameters = [library.nn.Parameter(make(library, x, device)) for x in arrays]
+        optimizer = library.optim.Muon(parameters, lr=0.1, **settings)
+        advance(library, parameters, optimizer, range(3))
+        moves[library] = [values(p) - x for p, x in zip(parameters, arrays, strict=True)]
+        buffers[library] = optimizer.state[parameters[0]]["momentum_buffer"]
+    assert_close(buffers[minifw], buffers[torch])
+    for ours, theirs in zip(moves[minifw], moves[torch], strict=True):
+        assert np.linalg.norm(ours - theirs) < 0.03 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [*(SETTINGS[i] for i in (1, 2, 9, 11, 13)), ("Muon", {})]
+)
+def test_a_compiled_step_follows_settings_with_one_trace(name, settings, device):
+    def run(wrap):
+        weight = nn.Parameter(make(minifw, normal(8, 8), device))
+        optimizer = getattr(optim, name)([weight], **settings)
+
+        @wrap
+        def step(grad):
+            optimizer.zero_grad()
+            (weight * grad).sum().backward()
+            optimizer.step()
+
+        (group,) = optimizer.param_groups
+        for index, momentum in enumerate([0.9, 0.5, 0, 0.7]):
+            group["lr"] = 0.01 / (index + 1)
+            if "momentum" in group:
+                group["momentum"] = momentum
+            step(make(minifw, normal(8, 8, seed=index), device))
+        return weight, step
+
+    compiled, step = run(minifw.compile)
+    assert "1 traces, 0 eager calls" in step.explain()
+    eager, _ = run(lambda function: function)
+    if name == "Muon":
+        np.testing.assert_allclose(values(compiled), values(eager), atol=3e-4)
+    else:
+        assert_close(compiled, eager)
+
+
+def test_named_parameters():
+    def scenario(library, device):
+        optimizer = library.optim.SGD(library.nn.Linear(2, 2).named_parameters())
+        (group,) = optimizer.state_dict()["param_groups"]
+        return group["params"], group["param_names"]
+
+    assert_same_as_torch(scenario, "cpu")
+
+
+def test_a_users_optimizer_may_skip_the_constructor_and_keep_shared_state():
+    class Both(optim.Optimizer):
+        def __init__(self, *parts):
+            self.param_groups = [group for part in parts for group in part.param_groups]
+            self.state = {"calls": 3}
+
+    weight = nn.Parameter(minifw.ones(2))
+    weight.grad = minifw.ones(2)
+    both = Both(optim.SGD([weight], lr=1))
+    both.zero_grad()
+    optim.lr_scheduler.ExponentialLR(both, 0.5).step()
+    saved, both.state = both.state_dict(), {}
+    both.load_state_dict(saved)
+    assert (weight.grad, both.param_groups[0]["lr"], both.state) == (None, 0.5, {"calls": 3})
 
 
 @pytest.mark.parametrize(("name", "settings"), [SETTINGS[1], SETTINGS[6]])
@@ -175,6 +272,9 @@ def test_a_users_optimizer():
         (lambda optim, p: optim.SGD([p], nesterov=True), ValueError),
         (lambda optim, p: optim.Adam([p], betas=(0.9, 1.0)), ValueError),
         (lambda optim, p: optim.AdamW([p], weight_decay=-1), ValueError),
+        (lambda optim, p: optim.Muon([p]), ValueError),
+        (lambda optim, p: optim.Adadelta([p], rho=2), ValueError),
+        (lambda optim, p: optim.SGD([("a", p), p.detach()]), ValueError),
         (lambda optim, p: optim.SGD([p]).load_state_dict({"param_groups": []}), ValueError),
     ],
 )

@@ -48,7 +48,7 @@ struct Adam {
   Chunks chunks;
   int64 count, decoupled, maximize;
   const struct Settings {
-    float64 lr, beta1, beta2, eps, decay;
+    float64 lr, beta1, beta2, eps, decay, skip;
   }* settings;
   struct {
     Value *weight, *grad, *mean, *square;
@@ -57,9 +57,10 @@ struct Adam {
 };
 
 ENTRY(adam_step, Adam) {
+  if (args.settings->skip) return;
   for (int64 tensor = 0; tensor < args.count; ++tensor) *args.tensors[tensor].step += 1;
   args.chunks.each([&](auto chunk, int64) {
-    const auto [lr, beta1, beta2, eps, decay] = *args.settings;
+    const auto [lr, beta1, beta2, eps, decay, skip] = *args.settings;
     const auto own = args.tensors[chunk.tensor];
     const bool decoupled = args.decoupled;
     const Value sign = args.maximize ? -1 : 1, shrink = decoupled ? 1 - lr * decay : 1;

@@ -10,7 +10,7 @@ struct Args {
 
 KERNEL(THREADS) {
   float32* step = args.steps[threadIdx.x];
-  if (*args.flag || !step) return;
+  if (*args.flag || args.settings->skip || !step) return;
   const float64 count = *step += 1;
   const Settings settings = *args.settings;
   args.corrections[threadIdx.x] = {settings.lr / (1 - pow(settings.beta1, count)),

@@ -15,7 +15,7 @@ struct Args {
 };
 
 KERNEL(THREADS) {
-  if (*args.flag) return;
+  if (*args.flag || args.settings->skip) return;
   const int tensor = args.tensors.own_tensor();
   T* parameters = args.tensors.at<T>(0, tensor);
   const T* grads = args.tensors.at<T>(1, tensor);
