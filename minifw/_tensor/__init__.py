@@ -348,8 +348,6 @@ class Tensor(OpMethods, TensorBase):
         return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
 
     def __repr__(self) -> str:
-        if self.is_meta:
-            return f"tensor(..., device='meta', size={tuple(self.shape)}, dtype={self.dtype})"
         return describe_tensor(self)
 
     __hash__ = object.__hash__  # `==` compares elements, so identity must be asked for

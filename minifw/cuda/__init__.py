@@ -19,10 +19,13 @@ from minifw.cuda.streams import (
     stream,
 )
 from minifw.ops import random
+from minifw.ops.tensor_types import TYPES
 
 __all__ = [
     "Event",
     "ExternalStream",
+    "FloatTensor",
+    "LongTensor",
     "Stream",
     "current_device",
     "current_stream",
@@ -50,6 +53,8 @@ __all__ = [
     "synchronize",
 ]
 __getattr__ = module_getattr(__name__)
+
+FloatTensor, LongTensor = TYPES["torch.cuda.FloatTensor"], TYPES["torch.cuda.LongTensor"]
 
 
 class DeviceProperties(NamedTuple):

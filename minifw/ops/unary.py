@@ -71,7 +71,11 @@ ANGLE = Elementwise(
 NEG = Elementwise("neg", np.negative, "-x", numeric, takes_complex=True, x=lambda grad: -grad)
 ABS = Elementwise("abs", np.abs, "absolute(x)", numeric, x=lambda grad, x: grad * x.sign())
 SIGN = Elementwise(
-    "sign", lambda x: 1 * (x > 0) - (x < 0), "(x > 0) - (x < 0)", promoted, x=zero_gradient
+    "sign",
+    lambda x: 1 * (x > 0) - (x < 0),
+    "x > 0 ? 1.f : x < 0 ? -1.f : 0.f",
+    promoted,
+    x=zero_gradient,
 )
 FLOOR = Elementwise("floor", np.floor, "floor(x)", floating, x=zero_gradient)
 CEIL = Elementwise("ceil", np.ceil, "ceil(x)", floating, x=zero_gradient)
@@ -101,18 +105,18 @@ EXP = Elementwise(
 )
 EXPM1 = Elementwise("expm1", np.expm1, "expm1(x)", floating, x=lambda grad, out: grad * (out + 1))
 LOG = Elementwise("log", np.log, "log(x)", floating, x=lambda grad, x: grad / x)
-# These divide in float64, so that a power of the base gives a whole float32.
+# These work in float64, so that a power of the base gives a whole float32.
 LOG2 = Elementwise(
     "log2",
     np.log2,
-    f"log(float64(x)) / {math.log(2)}",
+    "log2(float64(x))",
     floating,
     x=lambda grad, x: grad / (x * math.log(2)),
 )
 LOG10 = Elementwise(
     "log10",
     np.log10,
-    f"log(float64(x)) / {math.log(10)}",
+    "log10(float64(x))",
     floating,
     x=lambda grad, x: grad / (x * math.log(10)),
 )

@@ -151,7 +151,9 @@ def test_pickle(device):
 
 def test_text():
     x = minifw.tensor([[1.5, -2.25], [0, 3]], requires_grad=True)
-    assert repr(x) == "tensor([[ 1.50, -2.25],\n        [ 0.00,  3.00]], requires_grad=True)"
+    assert (
+        repr(x) == "tensor([[ 1.5000, -2.2500],\n        [ 0.0000,  3.0000]], requires_grad=True)"
+    )
     assert repr(x[0, 0] * 2) == "tensor(3., grad_fn=<mul>)"
     assert repr(minifw.ones(1).bfloat16()) == "tensor([1.], dtype=minifw.bfloat16)"
     assert repr(minifw.ones(0, 2).long()) == "tensor([], size=(0, 2), dtype=minifw.int64)"

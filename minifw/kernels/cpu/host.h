@@ -27,7 +27,7 @@
   template <class... T> INLINE double name(double x, T... y) { return __builtin_##name(x, y...); }
 
 // clang-format off
-FROM_LIBRARY(log) FROM_LIBRARY(log1p) FROM_LIBRARY(expm1)
+FROM_LIBRARY(log) FROM_LIBRARY(log2) FROM_LIBRARY(log10) FROM_LIBRARY(log1p) FROM_LIBRARY(expm1)
 FROM_LIBRARY(erf) FROM_LIBRARY(sin) FROM_LIBRARY(cos)
 BUILT_IN(sqrt) BUILT_IN(fabs) BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc) BUILT_IN(rint)
 BUILT_IN(fmod) BUILT_IN(pow) BUILT_IN(fma) BUILT_IN(copysign)
