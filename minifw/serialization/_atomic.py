@@ -8,6 +8,7 @@ import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 DRAFT_PREFIX = ".minifw-draft-"
 
@@ -39,3 +40,18 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         draft.replace(target)
     with contextlib.suppress(OSError):  # some file systems cannot flush a folder
         _flush(target.parent)
+
+
+@contextlib.contextmanager
+def writing(f: str | os.PathLike[str] | BinaryIO) -> Iterator[BinaryIO]:
+    """An open file. If `f` is the path of an ordinary one, that is replaced all at once."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(f, str | os.PathLike):
+            path = stack.enter_context(replacing(f)) if is_replaceable(f) else f
+            f = stack.enter_context(open(path, "wb"))
+        yield f
+
+
+def is_replaceable(path: str | os.PathLike[str]) -> bool:
+    """A rename would remove a pipe or a device."""
+    return os.path.isfile(path) or not os.path.exists(path)

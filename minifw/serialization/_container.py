@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import operator
 import os
 import zlib
 from pathlib import Path
@@ -14,7 +16,8 @@ import safetensors
 import safetensors.numpy
 
 from minifw.core.dtypes import Array
-from minifw.serialization._atomic import replacing
+from minifw.serialization._atomic import is_replaceable, replacing
+from minifw.serialization._source import Source, Unreadable
 
 File: TypeAlias = str | os.PathLike[str] | BinaryIO
 
@@ -29,10 +32,6 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "C64": np.dtype(np.complex64),
     "C128": np.dtype(np.complex128),  # not in safetensors, so `write` stores pairs of floats
 }
-
-
-class Unreadable(Exception):
-    """Why a file cannot be loaded: a clause that starts in lower case."""
 
 
 def _checksum(structure: str, arrays: dict[str, Array]) -> str:
@@ -60,7 +59,7 @@ def write(f: File, structure: str, arrays: dict[str, Array]) -> None:
         metadata["minifw.complex"], arrays = json.dumps(list(pairs)), arrays | pairs
     if not isinstance(f, str | os.PathLike):
         f.write(safetensors.numpy.save(arrays, metadata))
-    elif os.path.exists(f) and not os.path.isfile(f):  # a rename would remove a pipe or a device
+    elif not is_replaceable(f):
         Path(f).write_bytes(safetensors.numpy.save(arrays, metadata))
     else:
         with replacing(f) as draft:
@@ -70,22 +69,29 @@ def write(f: File, structure: str, arrays: dict[str, Array]) -> None:
                 raise OSError(f"save: cannot write {f}: {error}") from None
 
 
-def _metadata(content: bytes) -> dict[str, str]:
-    """Read the header, and name the causes that safetensors would only call invalid."""
-    if not content:
-        raise Unreadable("it is empty")
-    if content[LENGTH_BYTES : LENGTH_BYTES + 1] not in (b"{", b""):
-        if content.startswith((b"PK", b"\x80")):
-            raise Unreadable("it is a zip archive or a pickle, such as torch.save writes")
-        raise Unreadable("it is not a safetensors file")
-    start = LENGTH_BYTES + int.from_bytes(content[:LENGTH_BYTES], "little")
-    if len(content) < start:
-        raise Unreadable(f"it is cut off within its header, after {len(content):,} bytes")
+def is_zip(source: Source) -> bool:
+    return source.peek(0, 4) == b"PK\x03\x04"
+
+
+def _header(source: Source) -> tuple[dict[str, str], dict[str, Any], int]:
+    """The metadata, the arrays' entries, and where their data starts."""
+    opening = source.peek(0, 64)
+    if opening[LENGTH_BYTES : LENGTH_BYTES + 1] not in (b"{", b""):
+        if opening.startswith(b"\x80"):
+            raise Unreadable(
+                "it is a plain pickle, or in the legacy format that torch.save wrote before "
+                "PyTorch 1.6. Load it in PyTorch and save it again"
+            )
+        if opening.startswith(b"version https://git-lfs"):
+            raise Unreadable("it is only a Git LFS pointer. Fetch the file with `git lfs pull`")
+        raise Unreadable("it is not a safetensors file or a PyTorch checkpoint")
+    start = LENGTH_BYTES + int.from_bytes(opening[:LENGTH_BYTES], "little")
+    if source.size < start:
+        raise Unreadable(f"it is cut off within its header, after {source.size:,} bytes")
     try:
-        header = json.loads(content[LENGTH_BYTES:start])
-        metadata = dict(header.pop("__metadata__", None) or {})
+        entries = json.loads(source.peek(LENGTH_BYTES, start - LENGTH_BYTES))
+        metadata = dict(entries.pop("__metadata__", None) or {})
         version = int(metadata.get("minifw.version", VERSION))
-        size = start + max((entry["data_offsets"][1] for entry in header.values()), default=0)
     except (ValueError, TypeError, LookupError, RecursionError):
         raise Unreadable("its header is damaged") from None
     if version > VERSION:
@@ -93,24 +99,33 @@ def _metadata(content: bytes) -> dict[str, str]:
             f"it has format version {version}, and this minifw reads up to {VERSION}, "
             "so upgrade minifw"
         )
-    if len(content) < size:
-        raise Unreadable(f"it is cut off, with {len(content):,} of its {size:,} bytes")
-    return metadata
+    return metadata, entries, start
 
 
-def read(f: File) -> tuple[str | None, dict[str, Array]]:
-    """The structure, which files from other tools lack, and the arrays."""
-    content = Path(f).read_bytes() if isinstance(f, str | os.PathLike) else f.read()
-    metadata = _metadata(content)
-    try:
-        entries = dict(safetensors.deserialize(content))
-    except safetensors.SafetensorError as error:
-        raise Unreadable(f"it is damaged ({error})") from None
-    arrays = {}
-    for name, entry in sorted(entries.items()):
+def _arrays(source: Source, entries: dict[str, Any], start: int) -> dict[str, Array]:
+    """The library's own reader would hold the file and a copy of it."""
+    arrays, position = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         if entry["dtype"] not in DTYPES:
             raise Unreadable(f"{name!r} has the dtype {entry['dtype']}, which minifw lacks")
-        arrays[name] = np.frombuffer(entry["data"], DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        element, shape = DTYPES[entry["dtype"]], entry["shape"]
+        nbytes = math.prod(map(operator.index, shape)) * element.itemsize
+        if min(shape, default=0) < 0 or entry["data_offsets"] != [position, position + nbytes]:
+            raise Unreadable(f"it is damaged (the shape and offsets of {name!r} disagree)")
+        data = source.take(start + position, nbytes, element.itemsize)
+        arrays[name], position = data.view(element).reshape(shape), position + nbytes
+    if start + position != source.size:
+        raise Unreadable("it is damaged (there are bytes after its last array)")
+    return dict(sorted(arrays.items()))
+
+
+def read(source: Source) -> tuple[str | None, dict[str, Array]]:
+    """The structure, which files from other tools lack, and the arrays."""
+    metadata, entries, start = _header(source)
+    try:
+        arrays = _arrays(source, entries, start)
+    except (ValueError, TypeError, LookupError):
+        raise Unreadable("its header is damaged") from None
     if not any(key.startswith("minifw.") for key in metadata):
         return None, arrays
     try:
@@ -119,6 +134,6 @@ def read(f: File) -> tuple[str | None, dict[str, Array]]:
     except (ValueError, TypeError, LookupError, RecursionError):
         raise Unreadable("its list of complex arrays is damaged") from None
     structure = metadata.get("minifw.structure", "")
-    if metadata.get("minifw.crc32") != _checksum(structure, arrays):
+    if not source.is_mapped and metadata.get("minifw.crc32") != _checksum(structure, arrays):
         raise Unreadable("it is damaged (its content does not match its checksum)")
     return structure, arrays

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from minifw._tensor import Tensor
-from minifw.core.backend import backend_for
-from minifw.core.device import DeviceLike
 from minifw.core.dtypes import Array
 from minifw.nn.parameter import Parameter
 from minifw.ops.creation import from_numpy
-from minifw.serialization._container import DTYPES, Unreadable
+from minifw.serialization._container import DTYPES
+from minifw.serialization._placing import MapLocation, placed
+from minifw.serialization._source import Unreadable
 
-MapLocation: TypeAlias = (
-    DeviceLike | Mapping[str, DeviceLike] | Callable[[Tensor, str], Tensor | None] | None
-)
 Keys: TypeAlias = tuple[object, ...]  # the way from the root to a value
 
 PLAIN = (type(None), bool, int, float, str)
 MAX_DEPTH = 64
+
+
+class Unstorable(TypeError):
+    """safetensors cannot hold this value, though a pickle might."""
 
 
 def _place(keys: Keys) -> str:
@@ -52,15 +53,15 @@ class _Flattener:
             items = [self.node(item, (*keys, index)) for index, item in enumerate(value)]
             return items if isinstance(value, list) else {"tuple": items}
         advice = (
-            "Save its state_dict()."
+            "Save its state_dict(), or name the file .pt."
             if hasattr(value, "state_dict")
-            else "Use tensors, NumPy arrays, numbers, strings, None, dicts, lists and tuples."
+            else "Name the file .pt to save any object."
         )
-        raise TypeError(f"save: cannot store {_place(keys)}, a {type(value).__name__}. {advice}")
+        raise Unstorable(f"save: cannot store {_place(keys)}, a {type(value).__name__}. {advice}")
 
     def _key(self, key: object, keys: Keys) -> object:
         if type(key) not in PLAIN:
-            raise TypeError(
+            raise Unstorable(
                 f"save: {_place(keys)} has a key of type {type(key).__name__}. "
                 "Use strings or Python numbers."
             )
@@ -68,7 +69,7 @@ class _Flattener:
 
     def _store(self, array: Array, keys: Keys) -> str:
         if array.dtype not in DTYPES.values():
-            raise TypeError(f"save: cannot store {_place(keys)}, of NumPy's dtype {array.dtype}.")
+            raise Unstorable(f"save: cannot store {_place(keys)}, of NumPy's dtype {array.dtype}.")
         name = ".".join(map(str, keys)).encode(errors="replace").decode() if keys else "value"
         while name in self.arrays or name == "__metadata__":
             name += "'"
@@ -128,25 +129,8 @@ class _Builder:
 
     def placed(self, name: str, saved: str) -> Tensor:
         if name not in self._elements:
-            self._elements[name] = self._moved(from_numpy(self._arrays[name]), saved)
+            self._elements[name] = placed(from_numpy(self._arrays[name]), saved, self._map_location)
         return self._elements[name]
-
-    def _moved(self, tensor: Tensor, saved: str) -> Tensor:
-        target = self._map_location
-        if callable(target):
-            if (moved := target(tensor, saved)) is not None:
-                return moved
-            target = None
-        elif isinstance(target, Mapping):
-            target = target.get(saved)
-        if target is not None:
-            return tensor.to(target)
-        try:
-            backend_for(saved)
-        except RuntimeError as error:
-            cause = f"it holds tensors from {saved}, so pass map_location='cpu' ({error})"
-            raise Unreadable(cause) from None
-        return tensor.to(saved)
 
 
 def rebuild(structure: str | None, arrays: dict[str, Array], map_location: MapLocation) -> Any:

@@ -228,9 +228,9 @@ def test_a_newer_version_is_refused(path):
 
 
 def test_other_formats_are_refused(path):
-    torch.save({"w": torch.ones(1)}, path)
+    torch.save({"w": torch.ones(1)}, path, _use_new_zipfile_serialization=False)
     for content, cause in [
-        (path.read_bytes(), "torch.save"),
+        (path.read_bytes(), "legacy format"),
         (pickle.dumps({"a": [1, 2, 3]}), "pickle"),
         (json.dumps({"a": [1, 2, 3]}).encode(), "not a safetensors file"),
     ]:

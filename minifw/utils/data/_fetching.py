@@ -1,0 +1,50 @@
+"""Making one batch, in whichever process."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from minifw.utils.data.dataset import IterableDataset
+from minifw.utils.data.sampler import BatchSampler
+
+
+class Stream(enum.Enum):
+    ENDED = enum.auto()
+
+
+class Fetcher:
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[Any], Any],
+        batches: Any,  # the loader's batch sampler, or None
+    ) -> None:
+        self.dataset, self._collate, self._is_batched = dataset, collate, batches is not None
+        self._stream: Any = dataset if isinstance(dataset, IterableDataset) else None
+        if self._stream is not None and self._is_batched:
+            self._stream = BatchSampler(dataset, batches.batch_size, batches.drop_last)
+        self._items: Iterator[Any] | None = None
+
+    def restart(self) -> None:
+        self._items = None
+
+    def fetch(self, index: Any) -> Any:
+        """The batch at `index`. A stream gives its next one, or `Stream.ENDED`."""
+        try:
+            samples = self._samples(index)
+            return samples if samples is Stream.ENDED else self._collate(samples)
+        except StopIteration as error:  # it would pass for the end of the epoch
+            raise RuntimeError("the dataset or collate_fn raised StopIteration.") from error
+
+    def _samples(self, index: Any) -> Any:
+        if self._stream is not None:
+            if self._items is None:
+                self._items = iter(self._stream)
+            return next(self._items, Stream.ENDED)
+        if not self._is_batched:
+            return self.dataset[index]
+        if fetch_all := getattr(self.dataset, "__getitems__", None):
+            return fetch_all(index)
+        return [self.dataset[each] for each in index]
