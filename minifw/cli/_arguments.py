@@ -26,6 +26,13 @@ def _number(
     return number
 
 
+def _name(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("expected a name, but got none")
+    return text
+
+
+LEARNED_TOKENS = "4096"
 COUNT = _number(int, "1 or more", lambda value: value >= 1)
 NATURAL = _number(int, "0 or more", lambda value: value >= 0)
 POSITIVE = _number(float, "a number above 0", lambda value: 0 < value < math.inf)
@@ -37,8 +44,34 @@ DEVICE_HELP = "cpu, cuda or cuda:N (default: the GPU if there is one)"
 
 def _describe_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", nargs="?", type=Path, metavar="FILE", help="the text (default: Python's own help)")
-    add("--preset", choices=PRESETS, help="default: char on a GPU, tiny on the CPU")
+    add(
+        "file",
+        nargs="?",
+        type=Path,
+        metavar="FILE",
+        help="a text, or token ids in a .bin or .npy file (default: Python's own help)",
+    )
+    add(
+        "--from",
+        dest="source",
+        type=_name,
+        metavar="NAME",
+        help="fine-tune this GPT-2 or Llama: a Hugging Face name or a folder",
+    )
+    add(
+        "--tokenizer",
+        nargs="?",
+        const=LEARNED_TOKENS,
+        type=_name,
+        metavar="NAME|N",
+        help="use subwords: those of a Hugging Face name, a folder or a tokenizer.json, "
+        f"or N that are learned from FILE (N is {LEARNED_TOKENS} if left out)",
+    )
+    add(
+        "--preset",
+        choices=PRESETS,
+        help="default: char on a GPU and tiny on the CPU; with --from, tune and tune-small",
+    )
     add("--steps", type=COUNT, metavar="N", help="optimizer steps (default: the preset's)")
     add("--device", metavar="D", help=DEVICE_HELP)
     add("--seed", type=NATURAL, metavar="S", help="for weights, dropout and batches (default: 0)")
@@ -48,13 +81,15 @@ def _describe_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("changes to the preset").add_argument
     add("--layers", type=COUNT, metavar="N", help="transformer blocks")
     add("--heads", type=COUNT, metavar="N", help="attention heads")
-    add("--width", type=COUNT, metavar="N", help="features per character")
-    add("--context", type=COUNT, metavar="N", help="characters that the model sees at once")
+    add("--width", type=COUNT, metavar="N", help="features per token")
+    add("--context", type=COUNT, metavar="N", help="tokens that the model sees at once")
     add("--batch-size", type=COUNT, metavar="N", help="windows of text per batch")
     add("--grad-accum", type=COUNT, metavar="N", help="batches per optimizer step")
     add("--dropout", type=BELOW_ONE, metavar="P", help="the share of values dropped")
     add("--lr", type=POSITIVE, metavar="X", help="the peak learning rate")
     add("--eval-every", type=COUNT, metavar="N", help="steps between checkpoints")
+    add("--eval-tokens", type=COUNT, metavar="N", help="the most tokens that a validation covers")
+    add("--warm-up", type=NATURAL, metavar="N", help="steps in which the learning rate rises")
 
 
 def _describe_sample(parser: argparse.ArgumentParser) -> None:
@@ -67,9 +102,9 @@ def _describe_sample(parser: argparse.ArgumentParser) -> None:
         type=NOT_NEGATIVE,
         default=TEMPERATURE,
         metavar="X",
-        help="higher is wilder, and 0 takes the likeliest character (default: %(default)s)",
+        help="higher is wilder, and 0 takes the likeliest token (default: %(default)s)",
     )
-    add("--top-k", type=COUNT, metavar="K", help="draw from the K likeliest characters")
+    add("--top-k", type=COUNT, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=UP_TO_ONE, metavar="P", help="draw from the fewest whose chances reach P")
     add("--seed", type=NATURAL, metavar="S", help="default: another text each time")
     add("--device", metavar="D", help=DEVICE_HELP)
@@ -92,4 +127,6 @@ def build_parser() -> argparse.ArgumentParser:
     _describe_train(add_command(train))
     _describe_sample(add_command(sample))
     add_command(doctor)
+    # Only for the help: `main` hands this command's arguments to the script unparsed.
+    commands.add_parser("run", help="run a PyTorch script with minifw in PyTorch's place")
     return parser

@@ -10,10 +10,11 @@ import numpy as np
 
 import minifw
 from minifw import Tensor, nn, optim
+from minifw.cli._corpus import IGNORED, Corpus
 from minifw.cli._devices import uses_bfloat16
 from minifw.cli._recipe import MAX_GRAD_NORM, Recipe
-from minifw.cli._text import IGNORED, Corpus
 from minifw.core.device import device as Device
+from minifw.models._decoder import Decoder
 from minifw.nn import functional as F
 
 Batch = tuple[Tensor, Tensor]
@@ -84,14 +85,15 @@ def _on_host(value: Any, copies: dict[int, Tensor]) -> Any:
 
 
 class Learner:
-    def __init__(self, recipe: Recipe, corpus: Corpus, device: Device) -> None:
-        minifw.manual_seed(recipe.seed)
-        self.recipe, self.corpus, self.device = recipe, corpus, device
-        self.model = recipe.build_model(len(corpus.vocabulary), device)
+    def __init__(self, recipe: Recipe, corpus: Corpus, model: Decoder) -> None:
+        self.recipe, self.corpus, self.model = recipe, corpus, model.train()
+        self.device = device = model.tokens.weight.device
         self.optimizer = recipe.build_optimizer(self.model)
         self._step = _compile_step(self.model, self.optimizer, device, recipe.grad_accum)
         self._total_loss = minifw.compile(_loss_function(self.model, device, "sum"))
-        inputs, targets = corpus.validation_batches(recipe.batch_size, recipe.context)
+        inputs, targets = corpus.validation_batches(
+            recipe.batch_size, recipe.context, recipe.eval_tokens
+        )
         self._held_out = [self._on_device(*batch) for batch in zip(inputs, targets, strict=True)]
         self._held_out_count = int((targets != IGNORED).sum())
 

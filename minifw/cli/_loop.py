@@ -9,7 +9,7 @@ import signal
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -19,7 +19,7 @@ from tqdm import tqdm
 import minifw
 from minifw.cli._errors import UserError
 from minifw.cli._learner import Learner
-from minifw.cli._run import Run
+from minifw.cli._run import Run, WeightsFile
 
 GPU_STEPS_PER_READ = 25  # reading a loss waits for the GPU, which then idles until the next step
 
@@ -32,6 +32,7 @@ class Progress:
     metrics: list[dict[str, float]] = dataclasses.field(default_factory=list)
     losses: list[float] = dataclasses.field(default_factory=list)  # since the last line of metrics
     seconds: float = 0.0  # that those steps took
+    first_loss: float | None = None  # a pretrained model's validation loss before any step
 
     def best(self) -> dict[str, float]:
         return min(self.metrics, key=lambda line: line["val_loss"])
@@ -75,10 +76,16 @@ class Loop:
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
 
-    def train(self) -> int | None:
+    def validate_first(self) -> None:
+        self.progress.first_loss = self.learner.validation_loss()
+        print(f"step 0: validation loss {self.progress.first_loss:.4f}")
+
+    def train(self, redraw: Callable[[], None]) -> int | None:
         """Train to the last step. If a signal comes first, save and return its number."""
         recipe, progress = self.learner.recipe, self.progress
         self.run.write_metrics(progress.metrics)
+        if progress.metrics:
+            redraw()
         # In a log file, each redrawing of the bar is kept.
         interval = 0.1 if sys.stderr.isatty() else 10
         bar = tqdm(total=recipe.steps, initial=progress.step, unit="step", mininterval=interval)
@@ -91,7 +98,7 @@ class Loop:
                 if progress.step == due:
                     self._validate(bar)
                 if progress.step == due or received:
-                    self._save()
+                    self._save(redraw)
                 elif self._writing is not None and self._writing.done():
                     self._finish_writing()
             self._finish_writing()
@@ -132,23 +139,28 @@ class Loop:
         summary = "step {step}: train loss {train_loss:.4f}, validation loss {val_loss:.4f}"
         bar.write(summary.format(**line))
 
-    def _save(self) -> None:
+    def _save(self, redraw: Callable[[], None]) -> None:
         """Copy the state to the host, and write it while training goes on."""
         self._finish_writing()
         progress = self.progress
         is_best = bool(progress.metrics) and progress.best()["step"] == progress.step
         checkpoint = {**self.learner.snapshot(), "progress": dataclasses.asdict(progress)}
-        self._writing = self._writer.submit(self._write, checkpoint, is_best)
+        best = self.run.best_file(self.learner.model, checkpoint["model"]) if is_best else None
+        self._writing = self._writer.submit(self._write, checkpoint, best, redraw)
 
-    def _write(self, checkpoint: dict[str, Any], is_best: bool) -> None:
+    def _write(
+        self, checkpoint: dict[str, Any], best: WeightsFile | None, redraw: Callable[[], None]
+    ) -> None:
         weights, progress = checkpoint["model"], checkpoint["progress"]
         if not all(np.isfinite(weight.numpy()).all() for weight in weights.values()):
             raise _diverged(progress["step"])
         # In this order, no file claims more than the ones before it hold, wherever a kill falls.
-        if is_best:
-            minifw.save(weights, self.run.best)
+        if best is not None:
+            minifw.save(*best)
         minifw.save(checkpoint, self.run.checkpoint)
         self.run.write_metrics(progress["metrics"])
+        if progress["metrics"]:
+            redraw()
 
     def _finish_writing(self) -> None:
         """Wait for the last checkpoint, and raise what went wrong with it."""

@@ -14,19 +14,35 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import minifw
-from minifw.cli._errors import UserError
+from minifw import Tensor
+from minifw.cli._corpus import Corpus
+from minifw.cli._errors import UserError, reading_users_files
 from minifw.cli._recipe import Recipe
+from minifw.cli._vocabulary import (
+    TOKENIZER,
+    TOKENIZER_FILES,
+    Characters,
+    Numbers,
+    Subwords,
+    Vocabulary,
+)
+from minifw.models._decoder import Decoder
+from minifw.models._hub import CONFIG, GENERATION_CONFIG, WEIGHTS, Source
+from minifw.models._pretrained import Pretrained
 from minifw.serialization._atomic import DRAFT_PREFIX, replacing
 
-VERSION = 1
+VERSION = 2
 RUNS = Path("runs")
+MODEL_FILES = (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES)
+
+WeightsFile = tuple[dict[str, Tensor], Path]
 
 
 class Description(NamedTuple):
     """The content of run.json."""
 
     recipe: Recipe
-    vocabulary: str
+    vocabulary: str | int | None  # the characters, a count of bare ids, or None: see tokenizer.json
     text_name: str
     text_digest: str
 
@@ -44,7 +60,9 @@ class Run:
         self.description = folder / "run.json"
         self.checkpoint = folder / "checkpoint.safetensors"
         self.best = folder / "best.safetensors"
+        self.pretrained = folder / WEIGHTS  # in place of `best`, for a GPT2 or a Llama
         self.metrics = folder / "metrics.jsonl"
+        self.plot = folder / "loss.png"
 
     @classmethod
     def numbered_anew(cls, name: str) -> Run:
@@ -64,8 +82,22 @@ class Run:
                 return cls(folder)
         raise UserError(f"there is no run {RUNS / name} to resume; name one with --out.")
 
-    def holds_results(self) -> bool:
-        return any(path.exists() for path in (self.checkpoint, self.best, self.metrics))
+    def check_unused(self) -> None:
+        """A start that saved nothing may be replaced, and no other file."""
+        if self.folder.is_file():
+            raise UserError(f"--out must be a folder, but {self.folder} is a file.")
+        if any(path.exists() for path in (self.checkpoint, self.best, self.metrics)):
+            raise UserError(
+                f"{self.folder} holds an earlier run; continue it with --resume, "
+                "or choose another --out."
+            )
+        in_the_way = [self.pretrained, self.plot]
+        if self.description.exists():
+            self.read_description()
+        else:
+            in_the_way += [self.folder / name for name in MODEL_FILES]
+        for path in filter(Path.exists, in_the_way):
+            raise UserError(f"{path} is in the way of the run's files; choose another --out.")
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -101,10 +133,31 @@ class Run:
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{self.description} is damaged ({error!r}).") from None
 
-    def write_description(self, description: Description) -> None:
+    def write_description(self, recipe: Recipe, corpus: Corpus) -> None:
+        vocabulary = corpus.vocabulary
+        count = len(vocabulary) if isinstance(vocabulary, Numbers) else None
+        stored = vocabulary.characters if isinstance(vocabulary, Characters) else count
+        description = Description(recipe, stored, corpus.name, corpus.digest)
         fields = {**description._asdict(), "recipe": dataclasses.asdict(description.recipe)}
         with replacing(self.description) as draft:
             draft.write_text(json.dumps({"version": VERSION, **fields}, indent=2) + "\n")
+
+    def read_vocabulary(self, description: Description) -> Vocabulary:
+        if description.vocabulary is None:
+            return Subwords.read(self.folder / TOKENIZER)
+        stored = description.vocabulary
+        return Characters(stored) if isinstance(stored, str) else Numbers(stored)
+
+    def write_model_files(self, model: Decoder, vocabulary: Vocabulary) -> None:
+        """All that `from_pretrained` needs but the weights, and the tokenizer."""
+        for name in MODEL_FILES:  # of a start that saved nothing
+            (self.folder / name).unlink(missing_ok=True)
+        if isinstance(model, Pretrained):
+            model._write_configs(self.folder)
+        if isinstance(vocabulary, Subwords):
+            for name, content in vocabulary.files().items():
+                with replacing(self.folder / name) as draft:
+                    draft.write_bytes(content)
 
     def write_metrics(self, lines: list[dict[str, float]]) -> None:
         """Make the file hold `lines`: by appending, unless a kill left it torn or ahead."""
@@ -120,17 +173,24 @@ class Run:
     def load_checkpoint(self) -> dict[str, Any]:
         return _load(self.checkpoint)
 
-    def load_weights(self) -> dict[str, Any]:
+    def best_file(self, model: Decoder, state: dict[str, Tensor]) -> WeightsFile:
+        """What to save as the best weights, and where."""
+        if isinstance(model, Pretrained):
+            return model._as_in_files(state), self.pretrained
+        return state, self.best
+
+    def load_weights_into(self, model: Decoder) -> None:
         """The best weights or, before the first validation, the latest."""
-        if self.best.exists():
-            return _load(self.best)
-        if not self.checkpoint.exists():
+        if isinstance(model, Pretrained) and self.pretrained.exists():
+            model._load_weights(Source(self.folder))
+        elif self.best.exists():
+            model.load_state_dict(_load(self.best))
+        elif self.checkpoint.exists():
+            model.load_state_dict(self.load_checkpoint()["model"])
+        else:
             raise UserError(f"{self.folder} holds no weights yet.")
-        return dict(self.load_checkpoint()["model"])
 
 
 def _load(path: Path) -> dict[str, Any]:
-    try:
+    with reading_users_files():
         return dict(minifw.load(path, map_location="cpu"))
-    except RuntimeError as error:
-        raise UserError(str(error).removeprefix("load: ")) from None

@@ -1,4 +1,4 @@
-"""`minifw sample`: generating text, a character at a time."""
+"""`minifw sample`: generating text, a token at a time."""
 
 from __future__ import annotations
 
@@ -6,27 +6,24 @@ import argparse
 import sys
 import time
 
+import minifw
 from minifw.cli._devices import choose_device, uses_bfloat16
-from minifw.cli._errors import UserError
+from minifw.cli._errors import reading_users_files
+from minifw.cli._models import model_without_weights, new_model
 from minifw.cli._run import Run
 from minifw.cli._text import normalized
-from minifw.models import GPT
+from minifw.cli._vocabulary import Vocabulary
+from minifw.models._decoder import Decoder, end_tokens
 from minifw.models._generation import Generation, Sampling
 
 TOKENS = 300
 TEMPERATURE = 0.8
-
-
-def _encode(prompt: str, vocabulary: str) -> list[int]:
-    if unknown := [character for character in dict.fromkeys(prompt) if character not in vocabulary]:
-        names = ", ".join(f"{character!r} (U+{ord(character):04X})" for character in unknown)
-        raise UserError(f"the prompt has {names}, which the training text did not contain.")
-    return [vocabulary.index(character) for character in prompt]
+NEIGHBOURS = 8  # tokens that are decoded again with a new one, since its text may depend on them
 
 
 def print_sample(
-    model: GPT,
-    vocabulary: str,
+    model: Decoder,
+    vocabulary: Vocabulary,
     *,
     prompt: str = "",
     tokens: int = TOKENS,
@@ -34,31 +31,42 @@ def print_sample(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
-) -> float:
-    """Print the prompt and what follows it. With no prompt, the model sees a line end.
+) -> tuple[int, float]:
+    """Print the prompt and what follows it.
 
-    Returns the seconds that it took, once compiled.
+    Returns the number of new tokens, and the seconds that they took once compiled.
     """
-    ids = _encode(prompt, vocabulary) or [max(vocabulary.find("\n"), 0)]
-    sampling, mixed = Sampling(temperature, top_k, top_p), uses_bfloat16(model.tokens.weight.device)
-    generation = Generation(model.eval(), ids, tokens, sampling, seed=seed, bfloat16=mixed)
-    print(prompt, end="")
-    started = time.perf_counter()
-    for piece in generation:
-        print("".join(vocabulary[token] for token in piece), end="", flush=True)
-    print(flush=True)
-    return time.perf_counter() - started
+    ids, device = vocabulary.encode_prompt(prompt), model.tokens.weight.device
+    with minifw.autocast(device.type, minifw.bfloat16, enabled=uses_bfloat16(device)):
+        sampling = Sampling(temperature, top_k, top_p)
+        generation = Generation(model.eval(), len(ids), tokens, sampling)
+        print(prompt, end="")
+        shown, held = ids[-NEIGHBOURS:], list[int]()
+        started, count = time.perf_counter(), 0
+        for piece in generation.after(ids, seed, end_tokens(model.eos_token_id)):
+            count, held = count + len(piece), held + piece
+            text = vocabulary.decode(shown + held)
+            if not text.endswith("\ufffd"):  # which stands for the first bytes of a character
+                print(text[len(vocabulary.decode(shown)) :], end="", flush=True)
+                shown, held = (shown + held)[-NEIGHBOURS:], []
+    print(vocabulary.decode(shown + held)[len(vocabulary.decode(shown)) :], flush=True)
+    return count, time.perf_counter() - started
 
 
 def sample(args: argparse.Namespace) -> int:
     """Generate text from a run's best weights."""
     run = Run(args.run)
-    description, weights = run.read_description(), run.load_weights()
-    model = description.recipe.build_model(len(description.vocabulary), choose_device(args.device))
-    model.load_state_dict(weights)
-    seconds = print_sample(
+    description, device = run.read_description(), choose_device(args.device)
+    vocabulary = run.read_vocabulary(description)
+    if isinstance(description.vocabulary, str):
+        model = new_model(description.recipe, vocabulary, device)
+    else:
+        model = model_without_weights(run.folder, device)
+    with reading_users_files():
+        run.load_weights_into(model)
+    count, seconds = print_sample(
         model,
-        description.vocabulary,
+        vocabulary,
         prompt=normalized(args.prompt),
         tokens=args.tokens,
         temperature=args.temperature,
@@ -66,6 +74,5 @@ def sample(args: argparse.Namespace) -> int:
         top_p=args.top_p,
         seed=args.seed,
     )
-    rate = args.tokens / seconds
-    print(f"{args.tokens} tokens in {seconds:.3f} s: {rate:,.0f} tokens/s", file=sys.stderr)
+    print(f"{count} tokens in {seconds:.3f} s: {count / seconds:,.0f} tokens/s", file=sys.stderr)
     return 0

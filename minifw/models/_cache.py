@@ -16,18 +16,10 @@ from minifw.ops.creation import arange, zeros
 
 
 class LayerCache(NamedTuple):
-    keys: Tensor  # (batch, heads, context, head size)
+    keys: Tensor  # (batch, heads, capacity, head size)
     values: Tensor
-    places: Tensor  # 0 to context - 1
+    places: Tensor  # 0 to capacity - 1
     position: Tensor
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Store one token's key and value, and attend to all the tokens so far."""
-        is_here = (self.places == self.position).view(-1, 1)
-        self.keys.copy_(where(is_here, k, self.keys))
-        self.values.copy_(where(is_here, v, self.values))
-        is_seen = (self.places <= self.position).view(1, -1)
-        return F.scaled_dot_product_attention(q, self.keys, self.values, is_seen)
 
 
 class KeyValueCache:
@@ -41,3 +33,19 @@ class KeyValueCache:
             return zeros(shape, dtype=dtype, device=device)
 
         self.layers = [LayerCache(blank(), blank(), places, self.position) for _ in range(layers)]
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None, dropout: float) -> Tensor:
+    """Causal attention. A cache takes in one more token or, while it is empty, several."""
+    length, grouped = q.size(2), q.size(1) != k.size(1)
+    if cache is not None and length == 1:
+        is_here = (cache.places == cache.position).view(-1, 1)
+        keys = cache.keys.copy_(where(is_here, k, cache.keys))
+        values = cache.values.copy_(where(is_here, v, cache.values))
+        is_seen = (cache.places <= cache.position).view(1, -1)
+        return F.scaled_dot_product_attention(q, keys, values, is_seen, enable_gqa=grouped)
+    if cache is not None:
+        cache.keys[:, :, :length], cache.values[:, :, :length] = k, v
+    return F.scaled_dot_product_attention(
+        q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=grouped
+    )

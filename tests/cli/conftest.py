@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from minifw.cli import main
+from minifw.cli import _plot, main
 from minifw.cli._sample import print_sample
 
 MINIATURE = "--device cpu --layers 1 --heads 2 --width 16 --context 8 --batch-size 4 --eval-every 4"
@@ -19,6 +19,14 @@ def text(tmp_path, monkeypatch):
     path = Path("my text.txt")
     path.write_text("the café 猫 sat on the mat 🙂\n" * 30, "utf-8")
     return path
+
+
+@pytest.fixture(autouse=True)
+def plots(monkeypatch):
+    """Call it to have loss curves drawn, which takes a second."""
+    can_plot = _plot.can_plot
+    monkeypatch.setattr(_plot, "can_plot", lambda: False)
+    return lambda: monkeypatch.setattr(_plot, "can_plot", can_plot)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import numpy as np
 
 import minifw
 from minifw.cli._sample import print_sample
+from minifw.cli._vocabulary import Characters
 from minifw.models import GPT
 
 RUN = Path(__file__).with_name("run_version_1")
@@ -14,7 +15,7 @@ def test_caching_and_sliding_give_what_a_growing_context_gives(capsys):
     model = GPT(6, context=5, layers=1, heads=1, width=8)
     for weight in model.parameters():
         minifw.nn.init.normal_(weight)
-    print_sample(model, "abcdef", prompt="ba", tokens=12, temperature=3, seed=1)
+    print_sample(model, Characters("abcdef"), prompt="ba", tokens=12, temperature=3, seed=1)
     ids, random = [1, 0], np.random.default_rng(1)
     for _ in range(12):
         logits = model(minifw.tensor([ids[-5:]]))[0, -1].detach().double()

@@ -1,14 +1,21 @@
 import numpy as np
 import pytest
 
-from minifw.cli import _text
+from minifw.cli import _vocabulary
+from minifw.cli._corpus import IGNORED, Corpus
 from minifw.cli._errors import UserError
-from minifw.cli._text import IGNORED, Corpus, read_text
+from minifw.cli._text import read_text
+from minifw.cli._vocabulary import Characters
+
+
+def corpus_of(text):
+    vocabulary = Characters.of(text)
+    return Corpus(vocabulary.encode_corpus(text), vocabulary, "text")
 
 
 def counting(length):
     """A corpus whose ids are their own places."""
-    return Corpus("".join(map(chr, range(1, length + 1))), "text")
+    return corpus_of("".join(map(chr, range(1, length + 1))))
 
 
 @pytest.mark.parametrize(
@@ -29,11 +36,11 @@ def test_marks_line_ends_and_split_accents_change_nothing(saved, encoding, text)
 
 @pytest.mark.parametrize("kinds", [1, 256, 257, 70_000])
 def test_ids_spell_the_text(kinds, monkeypatch):
-    monkeypatch.setattr(_text, "PIECE", 100)
+    monkeypatch.setattr(_vocabulary, "PIECE", 100)
     text = "".join(chr(0x10000 + kinds - index) for index in range(kinds)) * 2
-    corpus = Corpus(text, "text")
-    assert list(corpus.vocabulary) == sorted(set(text))
-    assert "".join(corpus.vocabulary[index] for index in corpus.ids) == text
+    corpus = corpus_of(text)
+    assert list(corpus.vocabulary.characters) == sorted(set(text))
+    assert corpus.vocabulary.decode(corpus.ids) == text
 
 
 def test_training_windows_cover_the_training_part_and_no_more():
@@ -44,15 +51,14 @@ def test_training_windows_cover_the_training_part_and_no_more():
 
 @pytest.mark.parametrize("length", [11, 90, 100, 330, 1000])
 def test_validation_predicts_each_held_out_character_once(length):
-    inputs, targets = counting(length).validation_batches(3, 8)
+    inputs, targets = counting(length).validation_batches(3, 8, 1000)
     used = targets != IGNORED
     assert targets[used].tolist() == list(range(length * 9 // 10 + 1, length))
     assert (inputs[used] == targets[used] - 1).all() and used.any(axis=(1, 2)).all()
 
 
-def test_a_long_held_out_part_is_sampled_evenly(monkeypatch):
-    monkeypatch.setattr(_text, "VALIDATION_CHARACTERS", 45)
-    inputs, targets = counting(2010).validation_batches(4, 10)
+def test_a_long_held_out_part_is_sampled_evenly():
+    inputs, targets = counting(2010).validation_batches(4, 10, 45)
     assert inputs[0, :, 0].tolist() == [1809, 1859, 1909, 1959]
     assert targets.shape == (1, 4, 10)
 

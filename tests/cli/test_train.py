@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 
 import minifw
+from minifw.cli._corpus import Corpus
 from minifw.cli._learner import Learner
+from minifw.cli._models import new_model
 from minifw.cli._recipe import PRESETS
 from minifw.cli._run import Run
-from minifw.cli._text import Corpus
+from minifw.cli._vocabulary import Characters
 from minifw.nn import functional as F
 
 
@@ -88,8 +90,11 @@ def test_the_schedule():
 
 def miniature_learner(text, **changes):
     sizes = {"layers": 1, "width": 16, "context": 8, "batch_size": 4, **changes}
-    corpus = Corpus(text.read_text("utf-8"), "text")
-    return Learner(dataclasses.replace(PRESETS["tiny"], **sizes), corpus, minifw.device("cpu"))
+    recipe, content = dataclasses.replace(PRESETS["tiny"], **sizes), text.read_text("utf-8")
+    vocabulary = Characters.of(content)
+    minifw.manual_seed(0)
+    model = new_model(recipe, vocabulary, minifw.device("cpu"))
+    return Learner(recipe, Corpus(vocabulary.encode_corpus(content), vocabulary, "text"), model)
 
 
 def test_validation_loss_is_the_mean_over_the_held_out_characters(text):
@@ -279,8 +284,8 @@ def test_damaged_and_newer_runs_are_named(train, command):
     assert "run/best.safetensors: it is cut off" in refusal(command("sample", "run"))
     run.checkpoint.unlink()
     assert "checkpoint.safetensors is missing" in refusal(train("--out", "run", "--resume"))
-    run.description.write_text('{"version": 2}')
-    assert "run.json has format version 2" in refusal(command("sample", "run"))
+    run.description.write_text('{"version": 3}')
+    assert "run.json has format version 3" in refusal(command("sample", "run"))
     run.description.write_text("{")
     assert "run.json is damaged" in refusal(command("sample", "run"))
 
