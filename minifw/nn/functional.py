@@ -22,7 +22,6 @@ from minifw.ops.fused_convolution import conv2d_bias_act, conv2d_bn_stats, conv2
 from minifw.ops.fusion_group import fusion_group, swiglu
 from minifw.ops.gathering import one_hot
 from minifw.ops.group_norm import group_norm
-from minifw.ops.joining import pad
 from minifw.ops.losses import cross_entropy, nll_loss
 from minifw.ops.matmul import linear
 from minifw.ops.norms import layer_norm, rms_norm
@@ -31,6 +30,7 @@ from minifw.ops.packed_attention import (
     multihead_matmul,
     packed_self_attention,
 )
+from minifw.ops.padding import pad
 from minifw.ops.pointwise_losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,

@@ -15,8 +15,8 @@ from minifw.core.modes import autocast_down
 from minifw.core.op import Op
 from minifw.ops.batch_norm import apply_channels, check_channel_operands
 from minifw.ops.elementwise import widen
-from minifw.ops.joining import pad
 from minifw.ops.matmul import product
+from minifw.ops.padding import pad
 from minifw.ops.windows import (
     Sizes,
     Window,

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from minifw.core import dtypes
 from minifw.ops.checks import check_floating
 from minifw.ops.creation import arange, linspace
-from minifw.ops.joining import cat, pad
+from minifw.ops.joining import cat
 from minifw.ops.keywords import numpy_keywords
+from minifw.ops.padding import pad
 from minifw.ops.reductions import Dims
 from minifw.ops.scans import first_above
 

@@ -14,7 +14,7 @@ from minifw.core.layout import Layout
 from minifw.core.op import Op
 from minifw.ops.comparison import where
 from minifw.ops.creation import arange
-from minifw.ops.joining import pad
+from minifw.ops.padding import pad
 from minifw.ops.views import size_along
 
 if TYPE_CHECKING:

@@ -17,7 +17,8 @@ from minifw.core.modes import autocast_down
 from minifw.core.op import Op, describe, edges_of, output_layouts
 from minifw.core.state import state
 from minifw.core.tensor_base import allocate, wrap
-from minifw.ops.joining import pad, stack
+from minifw.ops.joining import stack
+from minifw.ops.padding import pad
 from minifw.ops.views import as_complex, reshaped, view_as_real
 
 if TYPE_CHECKING:

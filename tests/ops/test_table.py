@@ -39,6 +39,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*Triggered internally")  # PyTo
 
 CLEAR_ERRORS = RuntimeError, IndexError, ValueError, TypeError
 DOUBLES = "float64", "complex128"
+# Modules whose public functions are all ops, apart from SWITCHES.
+NAMESPACES = "fft", "linalg", "quant", "random", "special", "vision"
 # Some error types changed between PyTorch's releases. minifw follows the pinned one.
 IS_PINNED_TORCH = torch.__version__.startswith("2.13.")
 
@@ -265,7 +267,9 @@ def test_complex_inputs_are_right_or_refused(entry):
 
 
 def in_place_name(entry):
-    return f"Tensor.{entry.name.rpartition('.')[2]}_"
+    """A namespace's functions have no methods: `random.normal` is not `Tensor.normal_`."""
+    is_apart = entry.name.partition(".")[0] in NAMESPACES
+    return f"Tensor.{entry.name if is_apart else entry.name.rpartition('.')[2]}_"
 
 
 @entries(lambda entry: hasattr(minifw.Tensor, in_place_name(entry).removeprefix("Tensor.")))
@@ -287,7 +291,7 @@ def test_in_place_variant(entry, device):
 
 # Public names that are no ops. The tests that mirror their modules cover them.
 SWITCHES = "from_numpy is_complex get_rng_state initial_seed manual_seed set_rng_state"
-SWITCHES += " set_printoptions"
+SWITCHES += " fork_rng seed set_printoptions"
 DESCRIPTIONS = """backward cpu cuda data_ptr device dim dtype element_size grad grad_fn is_complex
     is_contiguous is_cuda is_floating_point is_leaf ndim nelement numel numpy register_hook
     requires_grad requires_grad_ retain_grad shape size storage_offset stride __array__ __bool__
@@ -298,8 +302,13 @@ DESCRIPTIONS = """backward cpu cuda data_ptr device dim dtype element_size grad 
 TENSOR_MEMBERS = {**vars(OpMethods), **vars(minifw.Tensor)}
 
 
+def functions_of(module):
+    names = set(module.__all__) - set(SWITCHES.split())
+    return [name for name in names if inspect.isfunction(getattr(module, name))]
+
+
 def public_ops():
-    root = {name for name in _functions.__all__ if inspect.isfunction(getattr(minifw, name))}
+    spaces = {name: getattr(minifw, name) for name in NAMESPACES if hasattr(minifw, name)}
     methods = {
         name
         for name, member in TENSOR_MEMBERS.items()
@@ -307,7 +316,8 @@ def public_ops():
         if name.startswith("__") or not name.startswith("_")
     }
     return [
-        *(root - set(SWITCHES.split())),
+        *functions_of(_functions),
+        *(f"{space}.{name}" for space, module in spaces.items() for name in functions_of(module)),
         *(f"F.{name}" for name in F.__all__),
         *(f"Tensor.{name}" for name in methods - set(DESCRIPTIONS.split())),
     ]

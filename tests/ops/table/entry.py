@@ -128,8 +128,8 @@ def refuses(error, match, *args, own=False, **kwargs):
 class Entry:
     """One op. Its first sample is the typical one, from which layouts and sizes are varied.
 
-    `name` is "add", "F.linear" or "Tensor.view". The entry also covers the same function under
-    its other paths, and the in-place method if there is one.
+    `name` is "add", "F.linear", "linalg.eigh" or "Tensor.view". The entry also covers the same
+    function under its other paths, and the in-place method if there is one.
     """
 
     name: str

@@ -228,20 +228,6 @@ JOINS = [
         Sample(t(3, 4), (3, -1), (0, 1)),
         refusals=[refuses(RuntimeError, "equally long", t(2, 3), (1, 1), 0)],
     ),
-    entry(
-        "F.pad",
-        Sample(t(3, 4), (1, 2)),
-        Sample(t(3, 4), (-1, 2, 1, 0), value=1),
-        Sample(t(3, 4), (0, -1)),
-        Sample(t(3, 4), (0, 0)),
-        Sample(t(3), (1, 1), value=-inf, only=ONCE),
-        refusals=[
-            refuses(RuntimeError, "pair", t(3), (1,)),
-            refuses(RuntimeError, "pair", t(3), (1, 1, 1, 1)),
-            refuses(RuntimeError, "crops", t(3), (-2, -2)),
-            refuses(NotImplementedError, "constant", t(2, 3), (1, 1), "reflect", own=True),
-        ],
-    ),
     *(
         entry(
             name,
