@@ -167,6 +167,13 @@ def test_failing_workers(sample, timeout, message, monkeypatch):
         list(data.DataLoader(Calls(sample), num_workers=1, timeout=timeout))
 
 
+def test_a_tensor_datasets_batches(device):
+    table = minifw.arange(12, device=device).view(3, 4).t()
+    dataset = data.Subset(data.TensorDataset(table, table[:, 0]), [3, 2, -4])
+    batches = [[part.tolist() for part in batch] for batch in data.DataLoader(dataset, 2)]
+    assert batches == [[[[3, 7, 11], [2, 6, 10]], [3, 2]], [[[0, 4, 8]], [0]]]
+
+
 def test_cutting_and_joining():
     joined = data.TensorDataset(minifw.arange(3)) + data.Subset([(7,), (8,), (9,)], [2, 0])
     assert [int(joined[i][0]) for i in (0, 2, 3, -1)] == [0, 2, 9, 7] and len(joined) == 5

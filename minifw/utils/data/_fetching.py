@@ -6,12 +6,26 @@ import enum
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from minifw.utils.data.dataset import IterableDataset
+from minifw._tensor import Tensor
+from minifw.ops.creation import tensor
+from minifw.utils.data._collate import default_collate
+from minifw.utils.data.dataset import IterableDataset, Subset, TensorDataset
 from minifw.utils.data.sampler import BatchSampler
 
 
 class Stream(enum.Enum):
     ENDED = enum.auto()
+
+
+def _rows(dataset: Any, indices: Any) -> list[Tensor] | None:
+    """A TensorDataset's collated batch, in one op per tensor instead of one per sample."""
+    if type(dataset) is Subset:
+        return _rows(dataset.dataset, [dataset.indices[index] for index in indices])
+    if type(dataset) is not TensorDataset or type(indices) is not list:
+        return None
+    if set(map(type, indices)) != {int} or min(indices) < 0:
+        return None
+    return [x.index_select(0, tensor(indices, device=x.device)) for x in dataset.tensors]
 
 
 class Fetcher:
@@ -32,6 +46,9 @@ class Fetcher:
 
     def fetch(self, index: Any) -> Any:
         """The batch at `index`. A stream gives its next one, or `Stream.ENDED`."""
+        is_plain = self._is_batched and self._collate is default_collate
+        if is_plain and (rows := _rows(self.dataset, index)):
+            return rows
         try:
             samples = self._samples(index)
             return samples if samples is Stream.ENDED else self._collate(samples)
