@@ -3,6 +3,7 @@
 #   make train [FILE=my.txt] [ARGS="--steps 500"]
 #   make test [ARGS="--device cuda"]
 #   make lint
+#   make docs
 
 PYTHON ?= python3
 VENV := .venv
@@ -31,7 +32,7 @@ $(1)/bin/python -m pip install --editable ".$(if $(2),[$(2)])"
 touch $@
 endef
 
-.PHONY: train test lint
+.PHONY: train test lint docs
 .NOTPARALLEL:
 
 train: $(VENV)/installed-train$(EXTRA)
@@ -45,6 +46,12 @@ lint: $(VENV)/installed-lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/installed-docs
+	$(VENV)/bin/mkdocs build --strict
+
+$(VENV)/installed-docs: pyproject.toml
+	$(call install,$(VENV),docs)
 
 $(VENV)/installed-train$(EXTRA): pyproject.toml
 	$(call install,$(VENV),$(EXTRA))

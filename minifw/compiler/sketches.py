@@ -26,7 +26,8 @@ def sketch(nodes: Iterable[Node]) -> Drawing:
         title = f"{node.name} of {len(formula.steps)}" if formula else node.name
         sources = [writer for place in node.reads for writer in writers[place.slot]]
         kind = "backward" if node.phase else "forward"
-        drawing._add(number, title, summary(node.writes[0].layout), kind, sources)
+        largest = max((place.layout for place in node.writes), key=lambda layout: layout.numel)
+        drawing._add(number, title, summary(largest), kind, sources)
         for place in node.writes:
             earlier = [] if place.fills_slot else writers.get(place.slot, [])
             writers[place.slot] = [*earlier, number]

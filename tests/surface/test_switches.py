@@ -150,3 +150,21 @@ def test_importing_minifw_imports_no_large_library():
     packages = {name.partition(".")[0] for name in output.decode().split()}
     assert "numpy" in packages
     assert not packages & {"cupy", "cuda", "torch", "scipy", "matplotlib", "huggingface_hub"}
+
+
+def test_the_other_names_of_dtypes_and_constants():
+    import torch
+
+    for name in ("half", "float", "double", "short", "int", "long", "cfloat", "cdouble"):
+        assert isinstance(getattr(minifw, name), minifw.dtype)
+        assert str(getattr(minifw, name)) == str(getattr(torch, name)).replace("torch", "minifw")
+    assert (minifw.pi, minifw.inf) == (torch.pi, torch.inf)
+    assert [part.isdigit() for part in minifw.__version__.split(".")] == [True] * 3
+
+
+@pytest.mark.filterwarnings("ignore:GradScaler does nothing")
+def test_the_older_names_of_mixed_precision(cuda):
+    x, scaler = minifw.ones(8, 8, device=cuda), minifw.cuda.amp.GradScaler(init_scale=4.0)
+    with minifw.cuda.amp.autocast():
+        assert (x @ x).dtype is minifw.float16
+    assert scaler.scale(x.mean()).item() == (4 if minifw.cuda.is_available() else 1)

@@ -150,7 +150,7 @@ class Kernel:
 
     def __init__(self, file: str, name: str, *, fuses: bool = False, **constants: Any) -> None:
         self.name, self._recipe = name, (_source(file, **constants), fuses)
-        self._label = "_".join(dict.fromkeys(("minifw", file, name)))
+        self._label = f"minifw_{name}" if name.startswith(file) else f"minifw_{file}_{name}"
         self._builder = _start_building(*self._recipe)
         self._packer = struct.Struct("")
         self._entry: Any = None

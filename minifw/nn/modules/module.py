@@ -35,10 +35,14 @@ def _without_module(hook: Callable[..., Any], module: Module, *args: Any) -> Any
     return hook(*args)
 
 
+def _missing_forward(module: Module, *args: Any, **kwargs: Any) -> Any:
+    raise NotImplementedError(f"Module [{type(module).__name__}] has no forward method.")
+
+
 class Module:
     """Base class of layers and models. Assigning a Parameter or a Module registers it."""
 
-    forward: Callable[..., Any]
+    forward: Callable[..., Any] = _missing_forward
     training: bool
     _parameters: dict[str, Parameter | None]
     _buffers: dict[str, Tensor | None]
@@ -119,16 +123,11 @@ class Module:
         for kind in _REGISTRIES:
             if name in own.get(kind, ()):
                 return own[kind][name]
-        if name == "forward":
-            return self._missing_forward
         raise missing_name(f"{type(self).__name__!r} object", name, self.__dir__)
 
     def __dir__(self) -> list[str]:
         members = (name for kind in _REGISTRIES for name in vars(self).get(kind, ()))
         return [*super().__dir__(), *(name for name in members if name.isidentifier())]
-
-    def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(f"Module [{type(self).__name__}] has no forward method.")
 
     def __setattr__(self, name: str, value: Any) -> None:
         current = self._registry_of(name)
