@@ -72,7 +72,7 @@ def train(args: argparse.Namespace) -> int:
         _announce(loop)
         if recipe.source is not None and not loop.progress.step:
             loop.validate_first()
-        with plotting(run.metrics, run.plot, corpus.name, loop.progress.first_loss) as redraw:
+        with plotting(run.metrics, run.plot, stem, loop.progress.first_loss) as redraw:
             stopped_by = loop.train(redraw)
 
     if stopped_by is not None:

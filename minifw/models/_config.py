@@ -15,12 +15,14 @@ class Key(NamedTuple):
 
 def size(default: int | None) -> Key:
     """With a default of None, the other sizes decide it."""
-    return Key(default, "1 or more", lambda x: x is default or (type(x) is int and x >= 1))
+    return Key(
+        default, "an integer of 1 or more", lambda x: x is default or (type(x) is int and x >= 1)
+    )
 
 
 def number(default: float | None, most: float = math.inf) -> Key:
-    wanted = "a number" if most == math.inf else f"a number up to {most}"
-    return Key(default, f"{wanted}, not negative", lambda x: _is_number(x) and 0 <= x <= most)
+    wanted = "a number of 0 or more" if most == math.inf else f"a number from 0 to {most}"
+    return Key(default, wanted, lambda x: _is_number(x) and 0 <= x <= most)
 
 
 def positive(default: float | None) -> Key:

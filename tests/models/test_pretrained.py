@@ -199,7 +199,7 @@ def test_each_dropout_acts_in_training_only(kind, key, tmp_path):
         (GPT2, {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         (GPT2, {"add_cross_attention": True}, "add_cross_attention"),
         (GPT2, {"activation_function": "mish"}, "not 'mish'"),
-        (GPT2, {"n_layer": "2"}, "n_layer must be 1 or more, not '2'"),
+        (GPT2, {"n_layer": "2"}, "n_layer must be an integer of 1 or more, not '2'"),
         (GPT2, {"n_layer": 3}, "lacks the weights transformer.h.2.ln_1.weight and 11 more"),
         (GPT2, {"n_layer": 1}, "no place for: transformer.h.1"),
         (GPT2, {"vocab_size": 24}, r"calls for floats of shape \(24, 16\)"),
@@ -245,8 +245,8 @@ def test_missing_and_damaged_files_are_named(tmp_path):
 
 def test_the_hubs_failures_are_explained(monkeypatch, tmp_path):
     hub = pytest.importorskip("huggingface_hub")
-    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(ConnectionError, match="check the name and the network"):
         GPT2.from_pretrained("some/model")
     with pytest.raises(FileNotFoundError, match="there is no folder a/b/c"):
@@ -277,11 +277,18 @@ def test_real_models_give_their_logits_and_greedy_text(kind, name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ours = kind.from_pretrained(name)
-    ids = [tokenizer(json.__doc__).input_ids[:256]]
-    with minifw.no_grad():
-        difference = np.abs(ours(minifw.tensor(ids)).numpy() - their_logits(theirs, ids)).max()
     prompt = tokenizer("The history of the bicycle begins", return_tensors="pt")
     text = ours.generate(minifw.tensor(prompt.input_ids.tolist()), 40).tolist()
-    print(f"{name}: {len(ids[0])} tokens differ by {difference:.1e}; {tokenizer.decode(text[0])!r}")
-    assert difference < 1e-3
     assert text == theirs.generate(**prompt, max_new_tokens=40, do_sample=False).tolist()
+
+    def difference(ids):
+        with minifw.no_grad(), torch.no_grad():
+            return np.abs(ours(minifw.tensor(ids)).numpy() - their_logits(theirs, ids)).max()
+
+    # On this code, GPT-2's logits pass 300, and in float32 `transformers` is itself 5e-3 from
+    # its float64 result. So only float64 can tell a fault from rounding there.
+    code, in_float32 = [tokenizer(json.__doc__).input_ids[:256]], difference(text)
+    ours.double(), theirs.double()
+    in_float64 = difference(code)
+    print(f"{name}: prose in float32 {in_float32:.1e}, code in float64 {in_float64:.1e}")
+    assert in_float32 < 1e-3 and in_float64 < 1e-3
