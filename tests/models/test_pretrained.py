@@ -158,6 +158,14 @@ def test_shards_in_bfloat16(tmp_path):
         Llama.from_pretrained(tmp_path)
 
 
+def test_a_pytorch_model_bin(tmp_path):
+    theirs = their_tiny(GPT2)
+    theirs.config.save_pretrained(tmp_path)
+    sys.modules["torch"].save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
+    ours = GPT2.from_pretrained(tmp_path)
+    np.testing.assert_allclose(logits(ours), their_logits(theirs), atol=2e-5)
+
+
 def test_the_older_spellings_of_a_file(tmp_path):
     model = tiny(GPT2).eval()
     model.save_pretrained(tmp_path)
