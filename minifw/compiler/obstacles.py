@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import gc
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
 from minifw._tensor import Tensor
 from minifw.compiler.arguments import has_attributes
 from minifw.compiler.backward import is_spent, python_state_of, records_behind
-from minifw.compiler.guards import size_of
+from minifw.compiler.guards import Guard, size_of
 from minifw.compiler.places import Origin
 from minifw.compiler.reach import Reach
 from minifw.compiler.tracing import Trace
@@ -61,8 +62,14 @@ def _in_python_state(trace: Trace) -> Iterator[str]:
             yield f"it draws random numbers from {guard.path}"
     if trace.changes_modes:
         yield "it leaves grad mode, autocast or a switch changed"
+
+    def is_driven(guard: Guard) -> bool:
+        return type(guard.key) is str and (id(guard.holder), guard.key) in trace.tracer.driven
+
+    for guard in filter(is_driven, trace.after.guards_for_replay()):
+        yield f"it steps a scheduler, and depends on {guard.path}"
     assigned = set(map(id, trace.assigned))
-    for guard in trace.before.guards:
+    for guard in itertools.filterfalse(is_driven, trace.before.guards):
         if id(guard) in assigned:
             if guard.expected._storage in trace.tracer.slots:
                 yield f"it uses {guard.path} and then replaces it; write to it with copy_"

@@ -5,9 +5,10 @@ and containers. Of an object it follows only the attributes that some reached co
 a counter beside the model does not force a new trace at every step. Libraries' code is not read:
 all the attributes that their classes set up count as named.
 
-Framework objects take part through three optional members:
+Framework objects take part through four optional members:
 
 - `_unguarded`: names of attributes to leave out;
+- `_readers`: the only methods of its own for whose sake its attributes need guards;
 - `_fed_entries()`: (dict, key) pairs in `param_groups` that a replay reads afresh;
 - `_lazy_containers()`: containers in `state` that one-time set-up may add to.
 """
@@ -83,6 +84,7 @@ class Attribute(NamedTuple):
     name: str
     path: str  # of the holder
     is_in_module: bool = False
+    readers: tuple[str, ...] = ()  # methods, to name one of which is to name it
 
 
 class Reach:
@@ -143,13 +145,15 @@ class Reach:
         waiting, self._unnamed = self._unnamed, []
         for attribute in waiting:
             if self._is_named(attribute):
-                read, holder, name, path, _ = attribute
+                read, holder, name, path, *_ = attribute
                 self._guard(read, holder, name, f"{path}.{name}")
             else:
                 self._unnamed.append(attribute)
 
     def _is_named(self, attribute: Attribute) -> bool:
         if attribute.name in self._read:
+            return True
+        if any(name in self._read or name in self._called for name in attribute.readers):
             return True
         is_called = attribute.name in self._called
         if not (is_called or self._reflects):
@@ -275,13 +279,15 @@ class Reach:
             return
         self._guard(size_of, attributes, None, f"the attributes of {path}")
         libraries = [own_attributes(x) for x in kind.__mro__ if _is_library(x.__module__)]
+        if readers := getattr(kind, "_readers", ()):
+            libraries = []
         for name in attributes:
             if name in getattr(kind, "_unguarded", ()):
                 continue
             if any(name in names for names in libraries):
                 self._guard(entry_of, attributes, name, f"{path}.{name}")
             else:
-                self._unnamed.append(Attribute(entry_of, attributes, name, path))
+                self._unnamed.append(Attribute(entry_of, attributes, name, path, False, readers))
         if hasattr(kind, "_fed_entries"):
             self._fed.update((id(group), key) for group, key in value._fed_entries())
             self._lazy.update(map(id, value._lazy_containers()))

@@ -50,7 +50,8 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
         for number, disguise in enumerate(trace.disguises)
         if trace.is_touched(disguise.slot) or disguise.slot in graph.results
     }
-    program = Program(graph, tracer.backend or backend_for("cpu"), arguments, tracer.feeds)
+    backend = tracer.backend or backend_for("cpu")
+    program = Program(graph, backend, arguments, tracer.feeds_for_replay())
     _let_go(trace, grads)
     return Recording(
         key=trace.arguments.key,

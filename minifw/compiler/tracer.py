@@ -18,7 +18,7 @@ from minifw.compiler.graph import Graph, Node, Position, WeakEdge
 from minifw.compiler.passes.pipeline import Pipeline
 from minifw.compiler.places import Origin, Place, Slot
 from minifw.core import dtypes, host
-from minifw.core.backend import Backend
+from minifw.core.backend import Backend, backend_for
 from minifw.core.dtypes import Array
 from minifw.core.frames import user_line
 from minifw.core.generator import Generator
@@ -59,6 +59,9 @@ class Tracer:
         self._insertion: tuple[Node, list[Node]] | None = None  # see `recording_at`
         self._keys: dict[Generator, Tensor] = {}
         self._samples: dict[Slot, Array] = {}  # what each feed held when the step asked for it
+        self._expected: dict[Slot, bytes] = {}  # and what it should hold after the step
+        self._has_seen_change = self._is_repeating = False
+        self.driven: set[tuple[int, str]] = set()  # the entries that repeated actions may set
 
     # Between tensors and places
 
@@ -135,8 +138,30 @@ class Tracer:
         with untraced():
             sample = read()
         fed = self._fed(backend, Layout.dense(dtypes.from_numpy(sample.dtype), sample.shape), read)
-        self._samples[self.slot_of(fed._storage)] = sample
+        slot = self.slot_of(fed._storage)
+        self._samples[slot], self._expected[slot] = sample, sample.tobytes()
         return fed
+
+    def repeat(self, action: Callable[[], None], entries: Collection[tuple[Any, str]]) -> None:
+        """The action becomes an empty feed, so a replay runs it in its turn among the others."""
+        if self._is_repeating:  # part of another action
+            return action()
+        self._has_seen_change, self._is_repeating = self.has_changed_feeds(), True
+        try:
+            action()
+        finally:
+            self._is_repeating = False
+        if self.interruption is not None:
+            return
+        self.driven.update((id(holder), key) for holder, key in entries)
+        self._expected = {slot: self.feeds[slot]().tobytes() for slot in self._expected}
+        slot, nothing = Slot(Origin.FEED, backend_for("cpu"), 0, Writes()), np.empty(0, np.uint8)
+
+        def read() -> Array:
+            action()
+            return nothing
+
+        self.feeds[slot], self._samples[slot] = read, nothing
 
     def draw(self, backend: Backend, generator: Generator) -> tuple[Tensor, int]:
         if not self._stays_on(backend):
@@ -205,7 +230,17 @@ class Tracer:
     # After the step
 
     def has_changed_feeds(self) -> bool:
-        return any(self.feeds[slot]().tobytes() != x.tobytes() for slot, x in self._samples.items())
+        changes = (self.feeds[slot]().tobytes() != x for slot, x in self._expected.items())
+        return self._has_seen_change or any(changes)
+
+    def feeds_for_replay(self) -> dict[Slot, Callable[[], Array]]:
+        """The first replay stands for the traced call, whose reads and actions have happened."""
+        samples = dict(self._samples)
+
+        def reader(slot: Slot, read: Callable[[], Array]) -> Callable[[], Array]:
+            return lambda: samples.pop(slot) if slot in samples else read()
+
+        return {slot: reader(slot, read) for slot, read in self.feeds.items()}
 
     def stop_drawing(self) -> None:
         self._keys.clear()

@@ -42,6 +42,9 @@ class Tracer(Protocol):
     def feed(self, backend: Backend, read: Callable[[], Array]) -> Tensor:
         """A tensor filled from `read()` before each replay."""
 
+    def repeat(self, action: Callable[[], None], entries: Collection[tuple[Any, str]]) -> None:
+        """Run `action`, which may set these (dict, key) entries, now and in each later call."""
+
     def draw(self, backend: Backend, generator: Generator) -> tuple[Tensor, int]:
         """A random key that each replay renews, and a call number relative to it."""
 

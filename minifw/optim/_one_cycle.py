@@ -106,6 +106,11 @@ class OneCycleLR(LRScheduler):
             )
         return self._values("lr")
 
+    def _driven_entries(self) -> list[tuple[dict[str, Any], str]]:
+        groups = self.optimizer.param_groups if self.cycle_momentum else []
+        name = "betas" if self.use_beta1 else "momentum"
+        return super()._driven_entries() + [(group, name) for group in groups]
+
     def _advance(self, epoch: int | None) -> None:
         super()._advance(epoch)
         if not self.cycle_momentum:

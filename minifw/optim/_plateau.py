@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import SupportsFloat
 
+from minifw.core.state import interrupt_trace
 from minifw.optim._scheduler import LRScheduler
 from minifw.optim.optimizer import Optimizer
 
@@ -54,6 +55,7 @@ class ReduceLROnPlateau(LRScheduler):
 
     def step(self, metrics: SupportsFloat, epoch: int | None = None) -> None:  # type: ignore[override]
         """Note the latest value of the metric, such as a validation loss."""
+        interrupt_trace("it steps a ReduceLROnPlateau")
         metric, rates = float(metrics), self._rates()
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         if self._improves(metric):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from minifw.core.state import interrupt_trace, state
 from minifw.optim.optimizer import Optimizer
 
 
@@ -18,6 +19,9 @@ class LRScheduler:
     # Attributes have PyTorch's names, since they are the keys of a state dict.
     _is_initial = False
     _last_lr: list[float]
+
+    # For the compiler. `step` is not among them, since a replay calls it again.
+    _readers = ("get_lr", "get_last_lr", "state_dict", "load_state_dict")
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer)
@@ -34,6 +38,7 @@ class LRScheduler:
         self._start()
 
     def _attach(self, optimizer: Optimizer) -> None:
+        interrupt_trace("it makes a scheduler")
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"a scheduler takes an Optimizer, not a {type(optimizer).__name__}.")
         self.optimizer = optimizer
@@ -76,7 +81,15 @@ class LRScheduler:
 
     def step(self, epoch: int | None = None) -> None:
         """Set the rates for the next step, or jump to step `epoch`."""
-        self._advance(epoch)
+        if state.tracer is None:
+            self._advance(epoch)
+        else:
+            state.tracer.repeat(lambda: self._advance(epoch), self._driven_entries())
+
+    def _driven_entries(self) -> list[tuple[dict[str, Any], str]]:
+        """All that `_advance` sets."""
+        counters = [(vars(self), name) for name in ("last_epoch", "_step_count", "_last_lr")]
+        return counters + [(group, "lr") for group in self.optimizer.param_groups]
 
     def _advance(self, epoch: int | None) -> None:
         self._step_count += 1

@@ -244,6 +244,10 @@ class SequentialLR(LRScheduler):
         first._start()
         self._last_lr = self._rates()
 
+    def _driven_entries(self) -> list[tuple[dict[str, Any], str]]:
+        inner = [entry for scheduler in self._schedulers for entry in scheduler._driven_entries()]
+        return super()._driven_entries() + inner
+
     def _advance(self, epoch: int | None) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         index = bisect.bisect_right(self._milestones, self.last_epoch)

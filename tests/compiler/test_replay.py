@@ -67,7 +67,7 @@ def test_momentum_is_set_up_once_and_then_replayed():
         step = compile(training_step(model, optimizer))
         yield from (step(randn(4, 8, seed=i)) for i in range(6))
 
-    check(scenario, traces=2, eager_calls=1)
+    check(scenario, traces=1)
 
 
 def test_equal_looking_numbers_are_told_apart():

@@ -57,14 +57,14 @@ def compiled_files(monkeypatch):
         backend = CudaBackend(DEVICE, CollectingRuntime(capability))
         backend.planners = {**backend.planners, "matmul": lambda *_: Plan(backend.runtime.ignore)}
         monkeypatch.setitem(backends._backends, DEVICE, backend)
-        backends.backend_for.cache_clear()
+        backends._backend_named.cache_clear()
         work(backend)
         for source in backend.runtime.sources:
             assert compile_cubin(source, capability).startswith(b"\x7fELF")
         return set(backend.runtime.sources.values())
 
     yield run
-    backends.backend_for.cache_clear()
+    backends._backend_named.cache_clear()
 
 
 def use_every_kernel(backend, dtype):

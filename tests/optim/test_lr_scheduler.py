@@ -147,6 +147,31 @@ def train(wrap, device, name, schedule, where):
 )
 def test_a_compiled_step_gives_the_eager_results(name, schedule, where, device):
     _, *expected = train(lambda function: function, device, name, schedule, where)
-    _, weights, state = train(minifw.compile, device, name, schedule, where)
+    step, weights, state = train(minifw.compile, device, name, schedule, where)
     assert_close(weights, expected[0])
     assert state == expected[1]
+    assert "1 traces, 0 eager calls" in step.explain()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda s: s.last_epoch,
+        lambda s: s.get_last_lr()[0],
+        lambda s: s.get_lr()[0],
+        lambda s: s.optimizer.param_groups[0]["lr"],
+    ],
+)
+@pytest.mark.filterwarnings("ignore:minifw.compile")
+def test_a_step_that_reads_its_schedule_gives_the_eager_results(read):
+    def run(wrap):
+        _, scheduler = start(minifw, "constant")
+
+        @wrap
+        def step(x):
+            scheduler.step()
+            return x * read(scheduler)
+
+        return [step(minifw.ones(())).item() for _ in range(9)]
+
+    assert run(minifw.compile) == run(lambda function: function)

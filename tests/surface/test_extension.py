@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -109,15 +110,8 @@ with pytest.raises(NotImplementedError, match="exp is not implemented on tf32:0"
 
 def test_an_installed_package_adds_a_device(tmp_path):
     offline = ["--quiet", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
-    install = [
-        "-m",
-        "pip",
-        "install",
-        *offline,
-        "--target",
-        tmp_path,
-        ROOT / "examples/tf32_device",
-    ]
+    source = shutil.copytree(ROOT / "examples/tf32_device", tmp_path / "source")
+    install = ["-m", "pip", "install", *offline, "--target", tmp_path, source]
     subprocess.run([sys.executable, *install], check=True)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
     subprocess.run([sys.executable, "-c", USES_THE_DEVICE], env=environment, check=True)
