@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from minifw._tensor import Tensor
 from minifw.optim._built_in import ComposedOptimizer, Update
 from minifw.optim.optimizer import Params
@@ -41,9 +43,18 @@ class Adagrad(ComposedOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _move(self, parameter: Tensor, grad: Tensor, update: Update) -> None:
+    def _count_and_total(self, parameter: Tensor) -> list[Tensor]:
         start = self.defaults["initial_accumulator_value"]
-        count, total = self._state_of(parameter, "step", "sum", start=start)
+        return self._state_of(parameter, "step", "sum", start=start)
+
+    def state_dict(self) -> dict[str, Any]:
+        """With state for every parameter, even before a step: PyTorch's Adagrad expects that."""
+        for parameter in self._parameters():
+            self._count_and_total(parameter)
+        return super().state_dict()
+
+    def _move(self, parameter: Tensor, grad: Tensor, update: Update) -> None:
+        count, total = self._count_and_total(parameter)
         grad, rate = (
             update.gradient(parameter, grad),
             update["lr"] / (1 + count * update["lr_decay"]),

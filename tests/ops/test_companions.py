@@ -66,8 +66,8 @@ def test_reinterpreted_intermediates_compile(step, device):
 
 def test_distributions(device):
     x = minifw.empty(5000, device=device)
-    assert stats.kstest(values(x.exponential_(4)), "expon", (0, 0.25)).pvalue > 1e-3
-    assert stats.kstest(values(minifw.normal(x.fill_(3), 2)), "norm", (3, 2)).pvalue > 1e-3
+    assert stats.kstest(values(x.exponential_(4)), stats.expon(0, 0.25).cdf).pvalue > 1e-3
+    assert stats.kstest(values(minifw.normal(x.fill_(3), 2)), stats.norm(3, 2).cdf).pvalue > 1e-3
     assert x.bernoulli_(0.2).mean().item() == pytest.approx(0.2, abs=0.02)
     assert x[:2].bernoulli_(minifw.tensor([1.0, 0.0], device=device)).tolist() == [1, 0]
     assert set(minifw.randint_like(x, -1, 2).tolist()) == {-1, 0, 1}

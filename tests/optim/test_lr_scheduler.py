@@ -126,7 +126,8 @@ def train(wrap, device, name, schedule, where):
     @wrap
     def step():
         optimizer.zero_grad()
-        (weights[0] * weights[1]).sin().sum().backward()
+        # A gentle slope: on a steep one, SGD at a rate of 1 is chaotic and magnifies rounding.
+        (weights[0] * weights[1] / 8).sin().sum().backward()
         if where == "before":
             scheduler.step()
         optimizer.step()

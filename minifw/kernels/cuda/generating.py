@@ -40,3 +40,6 @@ def plan_random(backend: CudaBackend, signature: Signature) -> Plan:
         kernel(blocks, key, call, target, out.numel, *[*parameters, 0, 0][:2])
 
     return Plan(launch)
+
+
+PLANNERS = {"arange": plan_arange, "random": plan_random}
