@@ -2,9 +2,9 @@
 
 import builtins
 from math import inf, nan, pi
+from typing import TYPE_CHECKING
 
-from minifw import _functions, amp, autograd, backends, compiler, cuda, fft, nn, optim
-from minifw._compile import compile
+from minifw import _functions, backends
 from minifw._functions import *  # noqa: F403
 from minifw._tensor import Tensor
 from minifw.backends import (
@@ -44,7 +44,11 @@ from minifw.core.modes import (
 )
 from minifw.ops.sharing import from_dlpack
 from minifw.random import seed
-from minifw.serialization import load, save
+
+if TYPE_CHECKING:  # these are imported on first use
+    from minifw import amp, autograd, compiler, cuda, fft, nn, optim
+    from minifw._compile import compile
+    from minifw.serialization import load, save
 
 __version__ = "0.1.0"
 
@@ -130,4 +134,10 @@ __all__ = [
     "use_deterministic_algorithms",
 ]
 __all__ += _functions.__all__
-__getattr__ = module_getattr(__name__)
+__getattr__ = module_getattr(
+    __name__, compile="minifw._compile", load="minifw.serialization", save="minifw.serialization"
+)
+
+
+def __dir__() -> list[str]:
+    return __all__

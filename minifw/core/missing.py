@@ -36,14 +36,19 @@ def missing_name(owner: str, name: str, offered: Callable[[], Iterable[str]]) ->
     return AttributeError(_Explanation(owner, name, offered), name=name, obj=None)
 
 
-def module_getattr(module_name: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`. It imports submodules on first use, and explains other names."""
+def module_getattr(module_name: str, **homes: str) -> Callable[[str], Any]:
+    """A module's `__getattr__`, which explains the names that it lacks.
+
+    It imports submodules on first use, and likewise the names in `homes`, each from its module.
+    """
 
     def find(name: str) -> Any:
-        module, full_name = sys.modules[module_name], f"{module_name}.{name}"
-        may_be_submodule = "__path__" in vars(module) and name.isidentifier()
+        members, full_name = vars(sys.modules[module_name]), f"{module_name}.{name}"
+        if name in homes:
+            return members.setdefault(name, getattr(importlib.import_module(homes[name]), name))
+        may_be_submodule = "__path__" in members and name.isidentifier()
         if may_be_submodule and not name.startswith("_") and importlib.util.find_spec(full_name):
             return importlib.import_module(full_name)
-        raise missing_name(f"module {module_name!r}", name, lambda: vars(module).get("__all__", ()))
+        raise missing_name(f"module {module_name!r}", name, lambda: members.get("__all__", ()))
 
     return find
