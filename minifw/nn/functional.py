@@ -1,7 +1,7 @@
 """The layers as functions, and the fused ops."""
 
 from minifw.core.missing import module_getattr
-from minifw.ops.activations import gelu, relu, relu_, silu
+from minifw.ops.activations import fast_tanh, gelu, relu, relu_, silu
 from minifw.ops.add_norms import (
     bias_dropout_add_layer_norm,
     fused_layer_norm,
@@ -12,7 +12,21 @@ from minifw.ops.add_norms import (
 from minifw.ops.attention import scaled_dot_product_attention
 from minifw.ops.batch_norm import batch_norm, batch_norm_act, batch_norm_add_act
 from minifw.ops.concat import transpose_flatten_concat
-from minifw.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from minifw.ops.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from minifw.ops.convolution_variants import (
+    batch_conv2d,
+    conv_pool2d,
+    mask_propagate,
+    masked_conv2d,
+    separable_conv2d,
+)
 from minifw.ops.ctc import ctc_loss
 from minifw.ops.dropout import bias_act_dropout, bias_dropout_add, dropout, dropout2d
 from minifw.ops.embedding import embedding
@@ -22,6 +36,7 @@ from minifw.ops.fused_convolution import conv2d_bias_act, conv2d_bn_stats, conv2
 from minifw.ops.fusion_group import fusion_group, swiglu
 from minifw.ops.gathering import one_hot
 from minifw.ops.group_norm import group_norm
+from minifw.ops.local_convolution import local_conv2d, local_share_conv2d
 from minifw.ops.losses import cross_entropy, nll_loss
 from minifw.ops.matmul import linear
 from minifw.ops.norms import layer_norm, rms_norm
@@ -42,16 +57,20 @@ from minifw.ops.pointwise_losses import (
 from minifw.ops.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
     avg_pool1d,
     avg_pool2d,
     max_pool1d,
     max_pool2d,
 )
-from minifw.ops.rectifiers import elu, leaky_relu, logsigmoid, softplus
+from minifw.ops.rectifiers import elu, hardswish, leaky_relu, logsigmoid, softplus
 from minifw.ops.recurrent import fused_gru, fused_lstm
 from minifw.ops.resizing import interpolate
+from minifw.ops.response_norm import local_response_norm
 from minifw.ops.rnnt import rnnt_loss
 from minifw.ops.rotary import rotary_embedding
+from minifw.ops.sampling import affine_grid, grid_sample
 from minifw.ops.saturating import relu6
 from minifw.ops.softmax import log_softmax, softmax
 from minifw.ops.transformer import fused_attention, fused_encoder_layer, fused_feedforward
@@ -62,8 +81,12 @@ from minifw.ops.windows import fold, unfold
 __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
+    "batch_conv2d",
     "batch_norm",
     "batch_norm_act",
     "batch_norm_add_act",
@@ -77,8 +100,11 @@ __all__ = [
     "conv2d_bias_act",
     "conv2d_bn_stats",
     "conv2d_inception",
+    "conv3d",
+    "conv_pool2d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "cosine_similarity",
     "cross_entropy",
     "ctc_loss",
@@ -87,6 +113,7 @@ __all__ = [
     "elu",
     "embedding",
     "embedding_sum_layer_norm",
+    "fast_tanh",
     "fft",
     "fold",
     "fused_attention",
@@ -98,7 +125,9 @@ __all__ = [
     "fused_rms_norm",
     "fusion_group",
     "gelu",
+    "grid_sample",
     "group_norm",
+    "hardswish",
     "ifft",
     "interpolate",
     "irfft",
@@ -108,8 +137,13 @@ __all__ = [
     "leaky_relu",
     "linear",
     "linear_add_layer_norm",
+    "local_conv2d",
+    "local_response_norm",
+    "local_share_conv2d",
     "log_softmax",
     "logsigmoid",
+    "mask_propagate",
+    "masked_conv2d",
     "max_pool1d",
     "max_pool2d",
     "memory_efficient_attention",
@@ -128,6 +162,7 @@ __all__ = [
     "rnnt_loss",
     "rotary_embedding",
     "scaled_dot_product_attention",
+    "separable_conv2d",
     "sigmoid",
     "silu",
     "skip_layer_norm",

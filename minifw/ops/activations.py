@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from minifw.core.dtypes import Array
+from minifw.ops.checks import check_floating
 from minifw.ops.comparison import where
 from minifw.ops.elementwise import Elementwise, floating, numeric, widen
 from minifw.ops.unary import numpy_erf, numpy_sigmoid
@@ -61,6 +62,10 @@ def _silu_slope(x: Tensor) -> Tensor:
     return gate * (1 + x * (1 - gate))
 
 
+def _fast_tanh_slope(x: Tensor) -> Tensor:
+    return (1 / 3 - 4 / (3 + x**2)) ** 2
+
+
 RELU_BACKWARD = Elementwise(
     "relu_backward",
     None,
@@ -86,6 +91,14 @@ ACTIVATIONS = {
     ),
     "silu": _smooth("silu", lambda x: x * numpy_sigmoid(x), _silu_slope),
 }
+# Written so that x * x may overflow.
+FAST_TANH = Elementwise(
+    "fast_tanh",
+    lambda x: x * ((1 + 24 / (3 + x * x)) / 9),
+    "x * ((1 + 24 / (3 + x * x)) / 9)",
+    floating,
+    x=lambda grad, x: grad * _fast_tanh_slope(widen(x)),
+)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -105,3 +118,9 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}.")
     return ACTIVATIONS["gelu" if approximate == "none" else "gelu_tanh"].forward(input)
+
+
+def fast_tanh(x: Tensor) -> Tensor:
+    """x(27 + x²) / (27 + 9x²), which is near tanh between -3 and 3. It is not clamped beyond."""
+    check_floating("fast_tanh", x=x)
+    return FAST_TANH(x)

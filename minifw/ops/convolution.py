@@ -16,7 +16,7 @@ from minifw.core.op import Op
 from minifw.ops.batch_norm import apply_channels, check_channel_operands
 from minifw.ops.elementwise import widen
 from minifw.ops.matmul import product
-from minifw.ops.padding import pad
+from minifw.ops.padding import extended
 from minifw.ops.windows import (
     Sizes,
     Window,
@@ -36,6 +36,9 @@ if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
 
+TAP_NAMES = {1: "k", 2: "kh, kw", 3: "kd, kh, kw"}
+
+
 class Geometry(NamedTuple):
     """One convolution, as all three ops see it."""
 
@@ -47,10 +50,11 @@ class Geometry(NamedTuple):
     channels_last: bool  # the order of all three tensors
 
 
-def _matrices(x: Tensor, groups: int) -> Tensor:
+def _matrices(x: Tensor, geometry: Geometry) -> Tensor:
     """(N, C, OH, OW, ...) as a matrix per group: a row per pixel, with the channels innermost."""
+    groups, end = geometry.groups, len(geometry.out)
     grouped = x.unflatten(1, (groups, x.shape[1] // groups)).movedim(2, -1).transpose(0, 1)
-    return grouped.reshape(groups, math.prod(grouped.shape[1:4]), math.prod(grouped.shape[4:]))
+    return grouped.reshape(groups, math.prod(grouped.shape[1:end]), math.prod(grouped.shape[end:]))
 
 
 def _images(matrices: Tensor, pixels: Shape, taps: Shape, channels: int) -> Tensor:
@@ -62,7 +66,7 @@ def _images(matrices: Tensor, pixels: Shape, taps: Shape, channels: int) -> Tens
 
 def _filters(weight: Tensor, groups: int) -> Tensor:
     """A matrix per group, with a row per output channel."""
-    rows = widen(weight).permute(0, 2, 3, 1)
+    rows = widen(weight).movedim(1, -1)
     return rows.reshape(groups, len(rows) // groups, math.prod(rows.shape[1:]))
 
 
@@ -82,7 +86,7 @@ class Convolution(_Convolution):
         return image_layout(x.dtype, geometry.out, geometry.channels_last)
 
     def definition(self, x: Tensor, weight: Tensor, *, geometry: Geometry) -> Tensor:
-        columns = _matrices(windows_of(widen(x), geometry.window), geometry.groups)
+        columns = _matrices(windows_of(widen(x), geometry.window), geometry)
         result = product(columns, _filters(weight, geometry.groups).mT)
         return _images(result, _pixels(geometry), (), len(weight))
 
@@ -98,8 +102,7 @@ class ConvolutionInputGradient(_Convolution):
         return image_layout(upstream.dtype, geometry.x, geometry.channels_last)
 
     def definition(self, upstream: Tensor, weight: Tensor, *, geometry: Geometry) -> Tensor:
-        groups = geometry.groups
-        columns = product(_matrices(widen(upstream), groups), _filters(weight, groups))
+        columns = product(_matrices(widen(upstream), geometry), _filters(weight, geometry.groups))
         windows = _images(columns, _pixels(geometry), weight.shape[2:], geometry.x[1])
         return summed_windows(windows, geometry.window, geometry.x[2:])
 
@@ -115,10 +118,10 @@ class ConvolutionWeightGradient(_Convolution):
         return image_layout(x.dtype, geometry.weight, geometry.channels_last)
 
     def definition(self, x: Tensor, upstream: Tensor, *, geometry: Geometry) -> Tensor:
-        columns = _matrices(windows_of(widen(x), geometry.window), geometry.groups)
-        filters = product(_matrices(widen(upstream), geometry.groups).mT, columns)
+        columns = _matrices(windows_of(widen(x), geometry.window), geometry)
+        filters = product(_matrices(widen(upstream), geometry).mT, columns)
         outputs, inputs, *taps = geometry.weight
-        return filters.view(outputs, *taps, inputs).permute(0, 3, 1, 2)
+        return filters.view(outputs, *taps, inputs).movedim(-1, 1)
 
     def grad_x(self, grad: Tensor, upstream: Tensor, geometry: Geometry) -> Tensor:
         return INPUT_GRADIENT.on(upstream, grad, geometry)
@@ -128,14 +131,15 @@ class ConvolutionWeightGradient(_Convolution):
 
 
 CONVOLUTION = Convolution()
+VOLUME_CONVOLUTION = Convolution()  # apart, since `fold_batch_norm` scales 4-d filters only
 INPUT_GRADIENT, WEIGHT_GRADIENT = ConvolutionInputGradient(), ConvolutionWeightGradient()
 
 
-def _check_weight(op: str, x: Tensor, weight: Tensor, groups: int, rank: int) -> None:
+def check_weight(op: str, x: Tensor, weight: Tensor, groups: int, rank: int) -> None:
     if weight.ndim != rank + 2 or 0 in weight.shape:
         raise RuntimeError(
             f"{op}: the weight must be (out_channels, in_channels / groups, "
-            f"{'k' if rank == 1 else 'kh, kw'}) and not empty, but is {tuple(weight.shape)}."
+            f"{TAP_NAMES[rank]}) and not empty, but is {tuple(weight.shape)}."
         )
     if groups < 1 or len(weight) % groups:
         raise RuntimeError(
@@ -161,6 +165,10 @@ def check_padding_name(op: str, padding: str, strides: Sequence[int], error: Any
         raise error(f"{op}: padding='same' needs a stride of 1. Give the padding as numbers.")
 
 
+def _lengthened(x: Tensor, extras: Sequence[int]) -> Tensor:
+    return extended(x, [(0, extra) for extra in extras], "constant") if any(extras) else x
+
+
 def convolve(
     op: str,
     rank: int,
@@ -171,22 +179,21 @@ def convolve(
     dilation: Sizes,
     groups: int,
 ) -> Tensor:
-    """The convolution of (N, C, H, W), with no bias. It is channels last if either operand is."""
+    """The convolution of (N, C, [D,] H, W), with no bias. It is channels last if an operand is."""
     x, weight = autocast_down(images), autocast_down(weight)
-    _check_weight(op, x, weight, groups, rank)
+    check_weight(op, x, weight, groups, rank)
     numbers = 0 if isinstance(padding, str) else padding
     window = sliding(op, rank, weight.shape[2:], stride, numbers, dilation)
     weight = weight.unsqueeze(2) if rank == 1 else weight
-    channels_last = rank == 2 and any(prefers_channels_last(t._layout) for t in (x, weight))
+    channels_last = rank > 1 and any(prefers_channels_last(t._layout) for t in (x, weight))
     if isinstance(padding, str):
         check_padding_name(op, padding, [axis.stride for axis in window], RuntimeError)
     if padding == "same":
         window = tuple(axis._replace(padding=(axis.span - 1) // 2) for axis in window)
-        below, right = (1 - axis.span % 2 for axis in window)  # an even span needs one more
-        x = pad(x, (0, right, 0, below)) if below or right else x
+        x = _lengthened(x, [1 - axis.span % 2 for axis in window])  # an even span needs one more
     out = len(x), len(weight), *output_plane(op, x.shape[2:], window)
     geometry = Geometry(tuple(x.shape), tuple(weight.shape), out, window, groups, channels_last)
-    return CONVOLUTION.on(x, weight, geometry)
+    return (VOLUME_CONVOLUTION if rank == 3 else CONVOLUTION).on(x, weight, geometry)
 
 
 def _convolve_transposed(
@@ -208,7 +215,7 @@ def _convolve_transposed(
         raise RuntimeError(
             f"{op}: the input has {channels} channels of {x.dtype}, so groups={groups} must divide "
             f"that, and the weight be ({channels}, out_channels / groups, "
-            f"{'k' if rank == 1 else 'kh, kw'}) of that dtype, not {tuple(weight.shape)}, "
+            f"{TAP_NAMES[rank]}) of that dtype, not {tuple(weight.shape)}, "
             f"{weight.dtype}."
         )
     window = sliding(op, rank, weight.shape[2:], stride, padding, dilation)
@@ -221,10 +228,9 @@ def _convolve_transposed(
             f"result not empty, but they are {output_padding} and {tuple(plane[-rank:])}."
         )
     # With dilation, the extra rows can hold further windows. Those add nothing.
-    below, right = (extra // axis.stride for axis, _, extra in axes)
-    x = pad(x, (0, right, 0, below)) if below or right else x
+    x = _lengthened(x, [extra // axis.stride for axis, _, extra in axes])
     weight = weight.unsqueeze(2) if rank == 1 else weight
-    channels_last = rank == 2 and any(prefers_channels_last(t._layout) for t in (x, weight))
+    channels_last = rank > 1 and any(prefers_channels_last(t._layout) for t in (x, weight))
     out = len(x), weight.shape[1] * groups, *plane
     geometry = Geometry(out, tuple(weight.shape), tuple(x.shape), window, groups, channels_last)
     return INPUT_GRADIENT.on(x, weight, geometry)
@@ -265,6 +271,19 @@ def conv2d(
     return _biased("conv2d", 2, input, weight, bias, stride, padding, dilation, groups)
 
 
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slide filters (O, C / groups, kd, kh, kw) over (N, C, D, H, W)."""
+    return _biased("conv3d", 3, input, weight, bias, stride, padding, dilation, groups)
+
+
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -293,3 +312,18 @@ def conv_transpose2d(
     """Each pixel of (N, C, H, W) adds its multiple of filters (C, O / groups, kh, kw)."""
     settings = stride, padding, output_padding, groups, dilation
     return _biased("conv_transpose2d", 2, input, weight, bias, *settings)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """Each voxel of (N, C, D, H, W) adds its multiple of filters (C, O / groups, kd, kh, kw)."""
+    settings = stride, padding, output_padding, groups, dilation
+    return _biased("conv_transpose3d", 3, input, weight, bias, *settings)

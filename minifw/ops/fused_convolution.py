@@ -12,22 +12,20 @@ from minifw.ops.checks import check_act
 from minifw.ops.convolution import convolve
 from minifw.ops.joining import cat
 from minifw.ops.pooling import avg_pool2d, max_pool2d
+from minifw.ops.rectifiers import HARDSWISH
 from minifw.ops.saturating import SATURATING
-from minifw.ops.windows import Sizes, as_images, prefers_channels_last
+from minifw.ops.windows import Sizes, as_batch, prefers_channels_last
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
 
-def _batch(op: str, x: Tensor) -> Tensor:
-    if x.ndim != 4:
-        raise RuntimeError(f"{op}: expected x of (N, C, H, W), but got {tuple(x.shape)}.")
-    return as_images(op, x, 2)
-
-
-def _finished(op: str, z: Tensor, bias: Any, residual: Any, act: str | None) -> Tensor:
-    check_act(op, act, SATURATING)
+def finished(op: str, z: Tensor, bias: Any, residual: Any, act: str | None) -> Tensor:
+    """act(z + bias + residual), for a convolution's result."""
+    check_act(op, act, [*SATURATING, "hardswish"])
     check_channel_operands(op, z, residual, bias=bias)
+    if act == "hardswish":  # its slope does not follow from its output, so it is a pass of its own
+        return HARDSWISH(finished(op, z, bias, residual, None))
     if bias is None and residual is None and act is None:
         return z
     return apply_channels(z, bias=bias, residual=residual, act=act)
@@ -48,13 +46,13 @@ def conv2d_bias_act(
 ) -> Any:
     """act(conv2d(x, weight, bias) + residual), or with `split_channels` a tuple of its parts."""
     op = "conv2d_bias_act"
-    z = convolve(op, 2, _batch(op, x), weight, stride, padding, dilation, groups)
+    z = convolve(op, 2, as_batch(op, x), weight, stride, padding, dilation, groups)
     if split_channels is not None and sum(split_channels) != z.shape[1]:
         raise RuntimeError(
             f"{op}: split_channels {list(split_channels)} must add up to the {z.shape[1]} "
             "output channels."
         )
-    y = _finished(op, z, bias, residual, act)
+    y = finished(op, z, bias, residual, act)
     return y if split_channels is None else y.split(split_channels, 1)
 
 
@@ -91,9 +89,9 @@ def conv2d_inception(
     def stage(index: int, images: Tensor) -> Tensor:
         padding, groups = shapes[index][2] // 2, 2 if index == 2 else 1
         z = convolve(op, 2, images, weights[index], 1, padding, 1, groups)
-        return _finished(op, z, biases[index], None, act)
+        return finished(op, z, biases[index], None, act)
 
-    x = autocast_down(_batch(op, x))
+    x = autocast_down(as_batch(op, x))
     if pool == "max":
         pooled = max_pool2d(x, 3, 1, 1)
     else:
@@ -122,7 +120,7 @@ def conv2d_bn_stats(
     With neither `in_scale` nor `in_bias`, x goes in as it is.
     """
     op = "conv2d_bn_stats"
-    x = _batch(op, x)
+    x = as_batch(op, x)
     if in_scale is not None or in_bias is not None:
         check_channel_operands(op, x, None, in_scale=in_scale, in_bias=in_bias)
         x = apply_channels(x, in_scale, in_bias, act="relu")

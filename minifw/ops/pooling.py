@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -89,6 +89,24 @@ def _tap(axis: Axis, tap: int, length: int, places: int) -> tuple[slice, slice]:
     return slice(first, end), pixels
 
 
+def _each_tap(x: Array, pooling: Pooling) -> Iterator[tuple[Any, slice, slice, Array]]:
+    """Row by row: a tap's number, the rows and columns of windows that have it, and its values."""
+    if pooling.window is None:  # a short window meets its last pixel again
+        pixels = (
+            [np.minimum(starts + tap, ends - 1) for tap in range(sizes.max())]
+            for starts, ends, sizes in (_spans(pooling, dim) for dim in (2, 3))
+        )
+        for ys, xs in itertools.product(*pixels):
+            yield ys[:, None] * x.shape[3] + xs, slice(None), slice(None), x[..., ys[:, None], xs]
+        return
+    slices = (
+        [_tap(axis, tap, x.shape[dim], pooling.out[dim]) for tap in range(axis.size)]
+        for dim, axis in enumerate(pooling.window, 2)
+    )
+    for tap, ((rows, down), (columns, across)) in enumerate(itertools.product(*slices)):
+        yield tap, rows, columns, x[..., down, across]
+
+
 class AveragePool(Op):
     def infer(self, x: Layout, *, pooling: Pooling) -> Layout:
         return image_layout(x.dtype, pooling.out, pooling.channels_last)
@@ -120,7 +138,8 @@ class AveragePoolBackward(Op):
 
 def _places(taps: Any, rows: Any, columns: Any, pooling: Pooling) -> Any:
     """Where in its plane each window's tap lies. For arrays or tensors of int64."""
-    assert pooling.window is not None
+    if pooling.window is None:
+        return taps
     down, across = pooling.window
     y = taps // across.size * down.dilation + (rows[:, None] * down.stride - down.padding)
     x = taps % across.size * across.dilation + (columns * across.stride - across.padding)
@@ -128,6 +147,8 @@ def _places(taps: Any, rows: Any, columns: Any, pooling: Pooling) -> Any:
 
 
 def _indices(taps: Tensor, pooling: Pooling) -> Tensor:
+    if pooling.window is None:
+        return taps.long()
     rows, columns = (arange(count, device=taps.device) for count in pooling.out[2:])
     places: Tensor = _places(taps.long(), rows, columns, pooling)
     return places.masked_fill(taps < 0, -1)
@@ -137,27 +158,21 @@ class MaxPool(Op):
     """Each window's first largest value, or its last NaN, and which tap that is.
 
     Taps are numbered row by row, so most fit a byte. A window wholly in padding has -inf and -1.
+    An adaptive window's taps are numbered as the plane's pixels are.
     """
 
     outputs = ("out", "taps")
     statistics = ("taps",)
 
     def infer(self, x: Layout, *, pooling: Pooling) -> Any:
-        assert pooling.window is not None
-        count = math.prod(axis.size for axis in pooling.window)
+        count = math.prod([axis.size for axis in pooling.window or ()] or pooling.x[2:])
         tap = dtypes.int8 if count <= 2**7 else dtypes.int32 if count <= 2**31 else dtypes.int64
         return [image_layout(t, pooling.out, pooling.channels_last) for t in (x.dtype, tap)]
 
     def reference(self, x: Array, *, pooling: Pooling) -> Any:
-        assert pooling.window is not None
         largest = np.full_like(x, -np.inf, shape=pooling.out)
         taps = np.full_like(largest, -1, np.int64)
-        slices = (
-            [_tap(axis, tap, x.shape[dim], pooling.out[dim]) for tap in range(axis.size)]
-            for dim, axis in enumerate(pooling.window, 2)
-        )
-        for tap, ((rows, down), (columns, across)) in enumerate(itertools.product(*slices)):
-            values = x[..., down, across]
+        for tap, rows, columns, values in _each_tap(x, pooling):
             best, winner = largest[..., rows, columns], taps[..., rows, columns]
             wins = (values > best) | np.isnan(values) | (winner < 0)
             np.maximum(best, values, out=best)
@@ -209,13 +224,17 @@ def _window(
     return window
 
 
+def _largest(x: Tensor, pooling: Pooling, input: Tensor, rank: int, return_indices: bool) -> Any:
+    out, taps = MAX_POOL.all_outputs(stored_as(x, pooling.channels_last), pooling=pooling)
+    result = like_input(out, input, rank)
+    return (result, like_input(_indices(taps, pooling), input, rank)) if return_indices else result
+
+
 def _max_pool(rank: int, input: Tensor, sizes: Any, ceil_mode: bool, return_indices: bool) -> Any:
     op = f"max_pool{rank}d"
     x, window = as_images(op, input, rank), _window(op, rank, *sizes)
     pooling = _pooling(x, output_plane(op, x.shape[2:], window, ceil_mode), window)
-    out, taps = MAX_POOL.all_outputs(stored_as(x, pooling.channels_last), pooling=pooling)
-    result = like_input(out, input, rank)
-    return (result, like_input(_indices(taps, pooling), input, rank)) if return_indices else result
+    return _largest(x, pooling, input, rank, return_indices)
 
 
 def max_pool1d(
@@ -283,13 +302,17 @@ def avg_pool2d(
     return _avg_pool(2, input, sizes, ceil_mode, count_include_pad, int(divisor_override or 0))
 
 
-def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
-    op = f"adaptive_avg_pool{rank}d"
+def _adaptive(op: str, rank: int, input: Tensor, output_size: Any) -> tuple[Tensor, Shape]:
+    """The input as images, and the output's plane."""
     x = as_images(op, input, rank)
     if isinstance(output_size, Sequence) and len(output_size) == rank:
         pairs = zip(output_size, x.shape[-rank:], strict=True)
         output_size = [own if wanted is None else wanted for wanted, own in pairs]
-    plane = (1,) * (2 - rank) + per_dimension(op, "output_size", output_size, rank, least=1)
+    return x, (1,) * (2 - rank) + per_dimension(op, "output_size", output_size, rank, least=1)
+
+
+def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
+    x, plane = _adaptive(f"adaptive_avg_pool{rank}d", rank, input, output_size)
     if plane == (1, 1) and math.prod(x.shape[2:]) > LARGEST_POOLED_PLANE:
         return like_input(x.mean((2, 3), True), input, rank)
     return like_input(_average(x, plane, None), input, rank)
@@ -302,3 +325,17 @@ def adaptive_avg_pool1d(input: Tensor, output_size: Sizes) -> Tensor:
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """The means of windows that divide the image into `output_size`. None keeps a size."""
     return _adaptive_avg_pool(2, input, output_size)
+
+
+def adaptive_max_pool1d(input: Tensor, output_size: Sizes, return_indices: bool = False) -> Any:
+    """The largest values of windows that divide (N, C, L) into `output_size`."""
+    x, plane = _adaptive("adaptive_max_pool1d", 1, input, output_size)
+    return _largest(x, _pooling(x, plane, None), input, 1, return_indices)
+
+
+def adaptive_max_pool2d(
+    input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
+) -> Any:
+    """The largest values of windows that divide the image into `output_size`. None keeps a size."""
+    x, plane = _adaptive("adaptive_max_pool2d", 2, input, output_size)
+    return _largest(x, _pooling(x, plane, None), input, 2, return_indices)

@@ -38,6 +38,21 @@ LOG_SIGMOID = Elementwise(
     floating,
     x=lambda grad, x: grad * (-x).sigmoid(),
 )
+HARDSWISH_BACKWARD = Elementwise(
+    "hardswish_backward",
+    None,
+    "x <= -3 ? 0 : x >= 3 ? grad : grad * (2 * x + 3) / 6",
+    floating,
+    "grad x",
+    definition=lambda grad, x: where(x <= -3, 0, where(x >= 3, grad, grad * (widen(x) / 3 + 0.5))),
+)
+HARDSWISH = Elementwise(
+    "hardswish",
+    lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "x * (x <= -3 ? 0 : x >= 3 ? 1 : (x + 3) / 6)",
+    floating,
+    x=lambda grad, x: HARDSWISH_BACKWARD(grad, x),
+)
 
 
 def _rectified(op: Elementwise, input: Tensor, setting: float, inplace: bool) -> Tensor:
@@ -54,6 +69,12 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above zero, and `alpha * (exp(x) - 1)` below."""
     return _rectified(ELU, input, alpha, inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * relu6(x + 3) / 6."""
+    check_floating("hardswish", input=input)
+    return update(input, HARDSWISH) if inplace else HARDSWISH(input)
 
 
 def logsigmoid(input: Tensor) -> Tensor:

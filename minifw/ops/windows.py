@@ -41,7 +41,7 @@ class Axis(NamedTuple):
         return (places - 1) * self.stride + self.span - 2 * self.padding
 
 
-Window: TypeAlias = tuple[Axis, ...]  # down and across
+Window: TypeAlias = tuple[Axis, ...]  # down and across; for volumes, depth comes first
 
 
 def per_dimension(op: str, name: str, value: Any, rank: int, least: int) -> Shape:
@@ -78,9 +78,9 @@ def output_plane(op: str, plane: Shape, window: Window, ceil_mode: bool = False)
 
 
 def as_images(op: str, input: Tensor, rank: int) -> Tensor:
-    """The input as (N, C, H, W), whether or not it has a batch and a height."""
+    """The input as (N, C, [D,] H, W), whether or not it has a batch and a height."""
     if input.ndim not in (rank + 1, rank + 2):
-        plane = "L" if rank == 1 else "H, W"
+        plane = ("L", "H, W", "D, H, W")[rank - 1]
         raise RuntimeError(
             f"{op}: expected an input of (N, C, {plane}) or (C, {plane}), "
             f"but got {tuple(input.shape)}."
@@ -90,6 +90,13 @@ def as_images(op: str, input: Tensor, rank: int) -> Tensor:
         raise RuntimeError(f"{op}: only the batch may be empty, but got {tuple(input.shape)}.")
     batch = input if input.ndim == rank + 2 else input.unsqueeze(0)
     return batch.contiguous().unsqueeze(2) if rank == 1 else batch
+
+
+def as_batch(op: str, x: Tensor) -> Tensor:
+    """For ops that take no lone image."""
+    if x.ndim != 4:
+        raise RuntimeError(f"{op}: expected x of (N, C, H, W), but got {tuple(x.shape)}.")
+    return as_images(op, x, 2)
 
 
 def like_input(images: Tensor, input: Tensor, rank: int) -> Tensor:
@@ -121,19 +128,20 @@ def _canvas(like: Tensor, shape: Shape) -> Tensor:
 
 
 def windows_of(x: Tensor, window: Window) -> Tensor:
-    """(N, C, H, W) as a view (N, C, OH, OW, kh, kw) of its zero-padded self."""
-    (down, across), (height, width) = window, x.shape[2:]
-    if down.padding or across.padding:
-        padded = _canvas(x, (*x.shape[:2], height + 2 * down.padding, width + 2 * across.padding))
-        padded.narrow(2, down.padding, height).narrow(3, across.padding, width).copy_(x)
+    """(N, C, H, W) as a view (N, C, OH, OW, kh, kw) of its zero-padded self. Volumes likewise."""
+    if any(axis.padding for axis in window):
+        axes = list(zip(window, x.shape[2:], strict=True))
+        padded = _canvas(x, (*x.shape[:2], *(n + 2 * axis.padding for axis, n in axes)))
+        padded[:, :, *(slice(axis.padding, axis.padding + n) for axis, n in axes)].copy_(x)
         x = padded
-    spans = x.unfold(2, down.span, down.stride).unfold(3, across.span, across.stride)
-    return spans[..., :: down.dilation, :: across.dilation]
+    for dim, axis in enumerate(window, 2):
+        x = x.unfold(dim, axis.span, axis.stride)
+    return x[..., *(slice(None, None, axis.dilation) for axis in window)]
 
 
 def summed_windows(windows: Tensor, window: Window, plane: Shape) -> Tensor:
     """The transpose of `windows_of`: each tap is added to its pixel, one dimension at a time."""
-    for dim in (3, 2):
+    for dim in reversed(range(2, 2 + len(window))):
         axis, length, places = window[dim - 2], plane[dim - 2], windows.shape[dim]
         shape = *windows.shape[:dim], length + 2 * axis.padding, *windows.shape[dim + 1 : -1]
         total = _canvas(windows, shape)

@@ -8,7 +8,7 @@ from minifw import nn
 from minifw.nn import functional as F
 from tests.oracle import assert_close, assert_same_as_torch, make, normal, values
 
-IMAGES, SIGNALS = (3, 4, 5, 6), (3, 4, 7)
+IMAGES, SIGNALS, VOLUMES = (3, 4, 5, 6), (3, 4, 7), (2, 4, 2, 3, 4)
 LAYERS = [
     ("Conv2d", (4, 6, 3), {}, IMAGES),
     ("Conv2d", (4, 6, (1, 2), 2, 1, 2, 2, False), {}, IMAGES),
@@ -22,6 +22,24 @@ LAYERS = [
     ("AvgPool1d", ((2,), None, (1,)), {}, SIGNALS),
     ("AdaptiveAvgPool2d", ((2, None),), {}, IMAGES),
     ("AdaptiveAvgPool1d", (3,), {}, SIGNALS),
+    ("Conv3d", (4, 2, (1, 2, 3)), {"padding": 1}, VOLUMES),
+    ("ConvTranspose3d", (4, 2, 2, 2), {}, VOLUMES),
+    ("Conv2d", (4, 6, (2, 3)), {"padding": "same", "padding_mode": "reflect"}, IMAGES),
+    ("Conv2d", (4, 6, 3), {"padding": (1, 2), "padding_mode": "circular"}, IMAGES),
+    ("BatchNorm3d", (4,), {}, VOLUMES),
+    ("AdaptiveMaxPool2d", ((2, None),), {}, IMAGES),
+    ("AdaptiveMaxPool1d", (3,), {}, SIGNALS),
+    ("LocalResponseNorm", (2, 0.5), {}, IMAGES),
+    ("Hardswish", (), {}, IMAGES),
+    ("Unfold", (2, 1, 1), {}, IMAGES),
+    ("Fold", ((2, 8), 2), {}, SIGNALS),
+    ("UpsamplingBilinear2d", (), {"scale_factor": 2}, IMAGES),
+    ("UpsamplingNearest2d", (7,), {}, IMAGES),
+    *(
+        (f"{kind}Pad{rank}d", (1, 2.5) if kind == "Constant" else (1,), {}, shape)
+        for kind in ("Zero", "Constant", "Reflection", "Replication", "Circular")
+        for rank, shape in enumerate([SIGNALS, IMAGES, VOLUMES], 1)
+    ),
     ("Flatten", (), {}, IMAGES),
     ("ReLU6", (True,), {}, IMAGES),
 ]
@@ -100,8 +118,8 @@ def test_refusals():
         nn.Conv2d(4, 6, 3, groups=4)
     with pytest.raises(ValueError, match="stride of 1"):
         nn.Conv2d(4, 6, 3, stride=2, padding="same")
-    with pytest.raises(NotImplementedError, match="padding_mode"):
-        nn.Conv1d(4, 6, 3, padding_mode="reflect")
+    with pytest.raises(ValueError, match="padding_mode"):
+        nn.ConvTranspose1d(4, 6, 3, padding_mode="reflect")
     with pytest.raises(ValueError, match=r"\(N, C, H, W\)"):
         nn.BatchNorm2d(4)(minifw.ones(SIGNALS))
     with pytest.raises(RuntimeError, match="cannot require grad"):

@@ -112,7 +112,7 @@ def plan_convolution(backend: CudaBackend, signature: Signature, *, node: str) -
     if not (backend.runtime.has_libraries and signature.aligned and is_suitable):
         return None
     # cuDNN tells the order from the strides, so those of size-one dimensions must follow it too.
-    order = channels_last_order(4) if geometry.channels_last else None
+    order = channels_last_order(len(geometry.x)) if geometry.channels_last else None
     layouts = [Layout.dense(x.dtype, x.shape, order) for x in tensors]
     cudnn, _ = library(backend.runtime)
     try:

@@ -27,6 +27,7 @@ from minifw.kernels.cuda import (
     reduce,
     rotary,
     row_group,
+    sampling,
     softmax,
     user,
 )
@@ -65,4 +66,5 @@ PLANNERS: Mapping[str, Callable[[Any, Signature], Plan | None]] = {
     **pieces.PLANNERS,
     **pooling.PLANNERS,
     **recurrent.PLANNERS,
+    **sampling.PLANNERS,
 }

@@ -90,6 +90,9 @@ struct Pooling {
     return dy / Down::dilation * Across::size + dx / Across::dilation;
   }
 
+  // Adaptive windows differ in size, so there a tap's number is its pixel's in the plane.
+  INLINE Index place(Index y, Index x) const { return y * Index(across.length) + x; }
+
   // The weight of each pixel in a window's mean.
   INLINE Value share(Index row, Index column) const {
     if (UNIFORM) return uniform_share;

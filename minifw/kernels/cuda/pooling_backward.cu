@@ -38,7 +38,8 @@ INLINE Pixels gather(const Args& args, const Cell& own, Index dy, Index dx) {
         EACH(pixel, PACK * VECTOR) {
           const Index across = columns.depth + pixel / VECTOR - (k + window) * Across::stride;
           const int i = window * VECTOR + pixel % VECTOR;
-          if (exists & shape.across.is_tap(across) & (!MAX | (taps[i] == shape.tap(down, across))))
+          const Index tap = ADAPTIVE ? shape.place(own.row, own.column) : shape.tap(down, across);
+          if (exists & shape.across.is_tap(across) & (!MAX | (taps[i] == tap)))
             total[pixel] += grad[i] * share;
         }
       }

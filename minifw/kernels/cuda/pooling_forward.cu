@@ -43,8 +43,10 @@ KERNEL(THREADS) {
           const Value x = pixels[pixel];
           const bool counts = inside & shape.across.is_tap(depth);
           if (!MAX && counts) result[i] += x;
-          if (MAX & counts & ((x > result[i]) | (x != x) | (taps[i] < 0)))
-            result[i] = x, taps[i] = shape.tap(dy, depth);
+          if (MAX & counts & ((x > result[i]) | (x != x) | (taps[i] < 0))) {
+            result[i] = x;
+            taps[i] = ADAPTIVE ? shape.place(top + dy, left + dx) : shape.tap(dy, depth);
+          }
         }
     }
   }

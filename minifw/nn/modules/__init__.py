@@ -4,6 +4,7 @@ from minifw.core.missing import module_getattr
 from minifw.nn.modules.activation import (
     ELU,
     GELU,
+    Hardswish,
     LeakyReLU,
     LogSigmoid,
     LogSoftmax,
@@ -16,7 +17,7 @@ from minifw.nn.modules.activation import (
     Tanh,
 )
 from minifw.nn.modules.attention import MultiheadAttention
-from minifw.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d
+from minifw.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from minifw.nn.modules.container import (
     ModuleDict,
     ModuleList,
@@ -24,10 +25,18 @@ from minifw.nn.modules.container import (
     ParameterList,
     Sequential,
 )
-from minifw.nn.modules.conv import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from minifw.nn.modules.conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from minifw.nn.modules.distance import CosineSimilarity
 from minifw.nn.modules.dropout import Dropout, Dropout2d
 from minifw.nn.modules.flatten import Flatten, Unflatten
+from minifw.nn.modules.fold import Fold, Unfold
 from minifw.nn.modules.linear import Identity, Linear
 from minifw.nn.modules.loss import (
     BCELoss,
@@ -41,10 +50,29 @@ from minifw.nn.modules.loss import (
     SmoothL1Loss,
 )
 from minifw.nn.modules.module import Module
-from minifw.nn.modules.normalization import GroupNorm, LayerNorm, RMSNorm
+from minifw.nn.modules.normalization import GroupNorm, LayerNorm, LocalResponseNorm, RMSNorm
+from minifw.nn.modules.padding import (
+    CircularPad1d,
+    CircularPad2d,
+    CircularPad3d,
+    ConstantPad1d,
+    ConstantPad2d,
+    ConstantPad3d,
+    ReflectionPad1d,
+    ReflectionPad2d,
+    ReflectionPad3d,
+    ReplicationPad1d,
+    ReplicationPad2d,
+    ReplicationPad3d,
+    ZeroPad1d,
+    ZeroPad2d,
+    ZeroPad3d,
+)
 from minifw.nn.modules.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
     AvgPool1d,
     AvgPool2d,
     MaxPool1d,
@@ -54,7 +82,7 @@ from minifw.nn.modules.rnn import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from minifw.nn.modules.sparse import Embedding
 from minifw.nn.modules.transformer import Transformer, TransformerDecoder, TransformerEncoder
 from minifw.nn.modules.transformer_layers import TransformerDecoderLayer, TransformerEncoderLayer
-from minifw.nn.modules.upsampling import Upsample
+from minifw.nn.modules.upsampling import Upsample, UpsamplingBilinear2d, UpsamplingNearest2d
 
 __all__ = [
     "ELU",
@@ -64,25 +92,38 @@ __all__ = [
     "RNN",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
     "AvgPool1d",
     "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "CTCLoss",
+    "CircularPad1d",
+    "CircularPad2d",
+    "CircularPad3d",
+    "ConstantPad1d",
+    "ConstantPad2d",
+    "ConstantPad3d",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "CosineSimilarity",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",
     "Embedding",
     "Flatten",
+    "Fold",
     "GRUCell",
     "GroupNorm",
+    "Hardswish",
     "Identity",
     "KLDivLoss",
     "L1Loss",
@@ -90,6 +131,7 @@ __all__ = [
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LocalResponseNorm",
     "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
@@ -106,6 +148,12 @@ __all__ = [
     "RNNCell",
     "ReLU",
     "ReLU6",
+    "ReflectionPad1d",
+    "ReflectionPad2d",
+    "ReflectionPad3d",
+    "ReplicationPad1d",
+    "ReplicationPad2d",
+    "ReplicationPad3d",
     "Sequential",
     "SiLU",
     "Sigmoid",
@@ -119,6 +167,12 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Unflatten",
+    "Unfold",
     "Upsample",
+    "UpsamplingBilinear2d",
+    "UpsamplingNearest2d",
+    "ZeroPad1d",
+    "ZeroPad2d",
+    "ZeroPad3d",
 ]
 __getattr__ = module_getattr(__name__)

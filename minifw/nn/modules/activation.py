@@ -33,6 +33,13 @@ class SiLU(_MaybeInPlace):
         return F.silu(input, self.inplace)
 
 
+class Hardswish(_MaybeInPlace):
+    """x * relu6(x + 3) / 6."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.hardswish(input, self.inplace)
+
+
 class GELU(Module):
     def __init__(self, approximate: str = "none") -> None:
         super().__init__()

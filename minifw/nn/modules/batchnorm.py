@@ -91,3 +91,9 @@ class BatchNorm1d(_BatchNorm):
 
 class BatchNorm2d(_BatchNorm):
     _ranks, _shapes = (4,), "(N, C, H, W)"
+
+
+class BatchNorm3d(_BatchNorm):
+    """Batch norm over volumes."""
+
+    _ranks, _shapes = (5,), "(N, C, D, H, W)"

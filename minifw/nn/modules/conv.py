@@ -15,10 +15,13 @@ from minifw.ops.convolution import (
     check_padding_name,
     conv1d,
     conv2d,
+    conv3d,
     conv_transpose1d,
     conv_transpose2d,
+    conv_transpose3d,
 )
 from minifw.ops.creation import empty
+from minifw.ops.padding import PAD_MODES, pad
 from minifw.ops.windows import Sizes, per_dimension, sliding
 
 
@@ -47,10 +50,9 @@ class _ConvNd(Module):
                 f"{name}: groups={groups} must be positive, and divide both in_channels="
                 f"{in_channels} and out_channels={out_channels}."
             )
-        if padding_mode != "zeros":
-            raise NotImplementedError(
-                f"{name}: only padding_mode 'zeros' is supported, not {padding_mode!r}."
-            )
+        modes = ["zeros"] if self.transposed else ["zeros", *PAD_MODES]
+        if padding_mode not in modes:
+            raise ValueError(f"{name}: padding_mode must be in {modes}, not {padding_mode!r}.")
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size = per_dimension(name, "kernel_size", kernel_size, rank, least=1)
         self.stride = per_dimension(name, "stride", stride, rank, least=1)
@@ -76,9 +78,22 @@ class _ConvNd(Module):
         if self.bias is not None:
             init.uniform_(self.bias, -bound, bound)
 
+    def _margins(self) -> list[int]:
+        """The padding, as `pad` takes it."""
+        if not isinstance(self.padding, str):
+            return [n for n in reversed(self.padding) for _ in range(2)]
+        axes = zip(self.kernel_size[::-1], self.dilation[::-1], strict=True)
+        totals = [(size - 1) * step if self.padding == "same" else 0 for size, step in axes]
+        return [n for total in totals for n in (total // 2, total - total // 2)]
+
     def forward(self, input: Tensor) -> Tensor:
-        settings = self.stride, self.padding, self.dilation, self.groups
-        return (conv1d if self._rank == 1 else conv2d)(input, self.weight, self.bias, *settings)
+        padding: Sizes | str = self.padding
+        if self.padding_mode != "zeros":
+            input, padding = pad(input, self._margins(), self.padding_mode), 0
+        function = (conv1d, conv2d, conv3d)[self._rank - 1]
+        return function(
+            input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
+        )
 
     def extra_repr(self) -> str:
         zeros, ones = (0,) * self._rank, (1,) * self._rank
@@ -86,7 +101,8 @@ class _ConvNd(Module):
         unusual = [name for name, value in usual.items() if getattr(self, name, value) != value]
         settings = [f"{x}={getattr(self, x)}" for x in ("kernel_size", "stride", *unusual)]
         bias = ["bias=False"] if self.bias is None else []
-        return ", ".join([f"{self.in_channels}, {self.out_channels}", *settings, *bias])
+        mode = [] if self.padding_mode == "zeros" else [f"padding_mode={self.padding_mode}"]
+        return ", ".join([f"{self.in_channels}, {self.out_channels}", *settings, *bias, *mode])
 
 
 class Conv1d(_ConvNd):
@@ -99,6 +115,12 @@ class Conv2d(_ConvNd):
     """Filters of (out_channels, in_channels / groups, kh, kw) over (N, C, H, W)."""
 
     _rank = 2
+
+
+class Conv3d(_ConvNd):
+    """Filters of (out_channels, in_channels / groups, kd, kh, kw) over (N, C, D, H, W)."""
+
+    _rank = 3
 
 
 class _ConvTransposeNd(_ConvNd):
@@ -142,7 +164,7 @@ class _ConvTransposeNd(_ConvNd):
             self.output_padding if output_size is None else self._padding_for(input, output_size)
         )
         settings = self.stride, self.padding, extra, self.groups, self.dilation
-        function = conv_transpose1d if self._rank == 1 else conv_transpose2d
+        function = (conv_transpose1d, conv_transpose2d, conv_transpose3d)[self._rank - 1]
         return function(input, self.weight, self.bias, *settings)
 
 
@@ -156,3 +178,9 @@ class ConvTranspose2d(_ConvTransposeNd):
     """The transpose of `Conv2d`, with filters of (in_channels, out_channels / groups, kh, kw)."""
 
     _rank = 2
+
+
+class ConvTranspose3d(_ConvTransposeNd):
+    """The transpose of `Conv3d`. Filters are (in_channels, out_channels / groups, kd, kh, kw)."""
+
+    _rank = 3

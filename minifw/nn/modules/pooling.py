@@ -88,7 +88,7 @@ class AvgPool2d(_Pool):
         return pooling.avg_pool2d(input, *self._window(), *options)
 
 
-class _AdaptiveAvgPool(Module):
+class _AdaptivePool(Module):
     def __init__(self, output_size: int | Sequence[Any]) -> None:
         super().__init__()
         self.output_size = output_size
@@ -97,11 +97,31 @@ class _AdaptiveAvgPool(Module):
         return f"output_size={self.output_size}"
 
 
-class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+class AdaptiveAvgPool1d(_AdaptivePool):
     def forward(self, input: Tensor) -> Tensor:
         return pooling.adaptive_avg_pool1d(input, self.output_size)
 
 
-class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+class AdaptiveAvgPool2d(_AdaptivePool):
     def forward(self, input: Tensor) -> Tensor:
         return pooling.adaptive_avg_pool2d(input, self.output_size)
+
+
+class _AdaptiveMaxPool(_AdaptivePool):
+    def __init__(self, output_size: int | Sequence[Any], return_indices: bool = False) -> None:
+        super().__init__(output_size)
+        self.return_indices = return_indices
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    """The largest values of windows that divide (N, C, L) into `output_size`."""
+
+    def forward(self, input: Tensor) -> Any:
+        return pooling.adaptive_max_pool1d(input, self.output_size, self.return_indices)
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    """The largest values of windows that divide (N, C, H, W) into `output_size`."""
+
+    def forward(self, input: Tensor) -> Any:
+        return pooling.adaptive_max_pool2d(input, self.output_size, self.return_indices)

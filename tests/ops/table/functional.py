@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.ops.table.entry import Entry, Sample, exactly, inf, positive, refuses, t
+from tests.ops.table.entry import ONCE, Entry, Sample, exactly, inf, positive, refuses, t
 from tests.ops.table.fused import dropout
 
 REAL = ("float32", "bfloat16", "float64")
@@ -28,11 +28,22 @@ def dropout2d(x, p=0.5, training=True):
     return x * dropout(x.new_ones(x.shape[:2] + (1,) * (x.ndim - 2)), p) if training else x
 
 
+def fast_tanh(x):
+    return x * (27 + x * x) / (27 + 9 * x * x)
+
+
 ENTRIES = [
     Entry("F.leaky_relu", [Sample(t(3, 8), 0.2), Sample(KINKS)], REAL, [INTEGER]),
     Entry("F.elu", [Sample(t(3, 8), alpha=0.5), Sample(KINKS)], REAL, [INTEGER]),
     Entry("F.logsigmoid", [Sample(t(3, 8)), Sample(KINKS)], REAL, [INTEGER]),
     Entry("F.softplus", [Sample(t(3, 8), 2, 3), Sample(KINKS)], REAL, [INTEGER]),
+    Entry(
+        "F.hardswish",
+        [Sample(t(3, 8, low=-4, high=4)), Sample(exactly([-90, -3, 0, 3, 90]), only=ONCE)],
+        WIDE,
+        [INTEGER],
+    ),
+    Entry("F.fast_tanh", [Sample(t(3, 8, low=-4, high=4))], WIDE, oracle=fast_tanh),
     Entry("F.l1_loss", reductions(t(3, 4), t(3, 4)), WIDE, [BAD_REDUCTION]),
     Entry(
         "F.smooth_l1_loss",
@@ -111,23 +122,6 @@ ENTRIES = [
         [refuses(ValueError, "between 0 and 1", IMAGES, 1.5)],
         oracle=dropout2d,
         takes_0d=False,
-    ),
-    Entry(
-        "F.interpolate",
-        [
-            Sample(IMAGES, scale_factor=2),
-            Sample(IMAGES, (7, 3)),
-            Sample(IMAGES, scale_factor=(1.7, 0.5)),
-            Sample(IMAGES, scale_factor=(3.1, 1.1)),
-            Sample(t(1, 2, 7), scale_factor=1.3, recompute_scale_factor=True),
-            Sample(t(1, 1, 2, 3, 2), 3),
-        ],
-        WIDE,
-        [
-            refuses(ValueError, "either size or", IMAGES),
-            refuses(ValueError, "align_corners", IMAGES, 2, align_corners=True),
-            refuses(NotImplementedError, "'nearest'", IMAGES, 2, mode="bilinear", own=True),
-        ],
     ),
     Entry(
         "F.conv_transpose2d",

@@ -20,6 +20,7 @@ from tests.ops.table.entry import (
 from tests.ops.table.fused import ACTIVATIONS
 
 ACTS = {**ACTIVATIONS, "relu6": F.relu6, "sigmoid": torch.sigmoid, "tanh": torch.tanh}
+ACTS["hardswish"] = F.hardswish
 WIDE = ("float32", "float64")
 MASTER = {"dtype": "float32"}
 
@@ -320,6 +321,22 @@ POOLS = [
         FLOATS,
         [refuses(RuntimeError, "output_size must be", IMAGES, -1)],
         oracle=with_channels(F.adaptive_avg_pool2d),
+    ),
+    Entry(
+        "F.adaptive_max_pool2d",
+        [
+            Sample(IMAGES, (3, 4), True),
+            Sample(t(3, 5, 6), (None, 13), only=ONCE),
+            Sample(EDGES, (1, 4), True, only=ONCE),
+        ],
+        WIDE,
+        oracle=with_channels(F.adaptive_max_pool2d),
+    ),
+    Entry(
+        "F.adaptive_max_pool1d",
+        [Sample(t(2, 3, 9), 4, True)],
+        ONCE,
+        oracle=with_channels(F.adaptive_max_pool1d),
     ),
     Entry(
         "F.adaptive_avg_pool1d",
