@@ -21,7 +21,7 @@ from minifw.ops.arithmetic import (
     sub,
 )
 from minifw.ops.arranging import diag, hstack, meshgrid, tile, vstack
-from minifw.ops.choosing import bernoulli, multinomial, randperm
+from minifw.ops.choosing import multinomial, randperm
 from minifw.ops.comparison import (
     allclose,
     bitwise_and,
@@ -61,7 +61,7 @@ from minifw.ops.creation import (
     zeros,
     zeros_like,
 )
-from minifw.ops.distributions import normal, randint_like
+from minifw.ops.distributions import bernoulli, normal, randint_like
 from minifw.ops.einsum import einsum
 from minifw.ops.gathering import gather, index_select, scatter, scatter_add
 from minifw.ops.joining import cat, flip, repeat_interleave, roll, stack, tril, triu
@@ -96,10 +96,11 @@ from minifw.ops.reductions import (
     sum,
     var,
 )
+from minifw.ops.rejection import poisson
 from minifw.ops.scans import cumsum, nonzero
 from minifw.ops.selecting import index_add, index_copy, index_fill, masked_select, take_along_dim
 from minifw.ops.softmax import log_softmax, softmax
-from minifw.ops.sorting import argsort, sort, topk
+from minifw.ops.sorting import argsort, kthvalue, sort, topk
 from minifw.ops.tensor_types import (
     BFloat16Tensor,
     BoolTensor,
@@ -253,6 +254,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "kthvalue",
     "le",
     "lerp",
     "linspace",
@@ -293,6 +295,7 @@ __all__ = [
     "ones_like",
     "outer",
     "permute",
+    "poisson",
     "polar",
     "pow",
     "prod",

@@ -1,4 +1,4 @@
-"""The default generator, which serves every device."""
+"""The default generator, which serves every device, and the samplers that PyTorch lacks."""
 
 from __future__ import annotations
 
@@ -7,9 +7,21 @@ from collections.abc import Iterator
 
 from minifw.core.generator import default_generator
 from minifw.core.missing import module_getattr
+from minifw.ops.choosing import shuffle
 from minifw.ops.random import get_rng_state, initial_seed, manual_seed, set_rng_state
+from minifw.ops.rejection import beta, gamma
 
-__all__ = ["fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
+__all__ = [
+    "beta",
+    "fork_rng",
+    "gamma",
+    "get_rng_state",
+    "initial_seed",
+    "manual_seed",
+    "seed",
+    "set_rng_state",
+    "shuffle",
+]
 __getattr__ = module_getattr(__name__)
 
 

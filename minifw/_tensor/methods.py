@@ -281,6 +281,7 @@ class OpMethods:
     unique = counting.unique
 
     argsort = sorting.argsort
+    kthvalue = sorting.kthvalue
     sort = sorting.sort
     topk = sorting.topk
 
@@ -317,7 +318,7 @@ class OpMethods:
     tanh_ = writes.tanh_
     zero_ = writes.zero_
 
-    bernoulli = choosing.bernoulli
+    bernoulli = distributions.bernoulli
     multinomial = choosing.multinomial
     normal_ = random.normal_
     uniform_ = random.uniform_

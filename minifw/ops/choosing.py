@@ -1,18 +1,47 @@
-"""Random choices. Invalid chances raise at once, so functions that take any wait for the device."""
+"""Random orders and weighted choices."""
 
 from __future__ import annotations
 
 import math
 from typing import TYPE_CHECKING, Unpack
 
+import numpy as np
+
 from minifw.core import dtypes
+from minifw.core.bad_indices import BAD_WEIGHTS
 from minifw.core.generator import Generator
+from minifw.core.layout import check_dim
 from minifw.ops.creation import Options, blank, filled
+from minifw.ops.elementwise import Elementwise, predicate, widen
 from minifw.ops.random import rand, randint, whole_numbers
+from minifw.ops.requiring import required
 from minifw.ops.scans import first_above
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
+
+ARE_WEIGHTS = Elementwise(
+    "are_weights",
+    lambda smallest, largest: (smallest >= 0) & (largest > 0) & (largest < math.inf),
+    "smallest >= 0 && largest > 0 && largest < highest<float64>()",
+    predicate,
+    "smallest largest",
+)
+# Whole shares add up exactly, so rounding opens no gap at a weight of zero.
+SHARE = Elementwise(
+    "share",
+    lambda weight, largest, most: weight / largest * most,
+    "weight / largest * most",
+    lambda inputs: ([dtypes.float64] * 3, dtypes.int64),
+    "weight largest most",
+)
+PART_OF = Elementwise(
+    "part_of",
+    lambda fraction, whole: np.minimum((fraction * whole).astype(np.int64), whole - 1),
+    "minimum(int64(fraction * whole), whole - 1)",
+    lambda inputs: ([dtypes.float64, dtypes.int64], dtypes.int64),
+    "fraction whole",
+)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
@@ -25,22 +54,11 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
     return filled(tensor, keys.argsort())
 
 
-def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
-    """1 with each element's probability, else 0."""
-    if not input.is_floating_point() or not ((input >= 0) & (input <= 1)).all():
-        raise RuntimeError("bernoulli: expected floating point probabilities between 0 and 1.")
-    wide = dtypes.widened(input.dtype)
-    fractions = rand(input.shape, generator=generator, dtype=wide, device=input.device)
-    return (fractions < input.to(wide)).to(input.dtype)
-
-
-def _check_weights(weights: Tensor, needed: int) -> None:
-    is_valid = ((weights >= 0) & (weights < math.inf)).all()
-    if is_valid & ((weights > 0).sum(-1) >= needed).all():
-        return
-    if not is_valid:
-        raise RuntimeError("multinomial: the weights contain `inf`, `nan` or an element < 0.")
-    raise RuntimeError(f"multinomial: each row of weights needs at least {needed} above zero.")
+def shuffle(x: Tensor, dim: int = 0, *, generator: Generator | None = None) -> Tensor:
+    """A copy with the slices along `dim` in random order. Gradients go back to their slices."""
+    dim = check_dim("shuffle", dim, x.ndim)
+    order = randperm(x.shape[dim] if x.ndim else 1, generator=generator, device=x.device)
+    return x.index_select(dim, order)
 
 
 def multinomial(
@@ -58,20 +76,23 @@ def multinomial(
         )
     if num_samples <= 0:
         raise RuntimeError(f"multinomial: num_samples must be positive, not {num_samples}.")
-    weights = input.detach().double()
-    _check_weights(weights, 1 if replacement else num_samples)
-    searches = replacement and num_samples > 1
-    shape = (*input.shape[:-1], num_samples) if searches else input.shape
-    fractions = rand(shape, generator=generator, dtype=dtypes.float64, device=input.device)
-    if searches:
-        # Whole shares add up exactly, so rounding opens no gap at a weight of zero.
-        shares = (weights / weights.amax(-1, True) * (2**62 // input.shape[-1])).long()
-        totals = shares.cumsum(-1)
-        whole = totals[..., -1:]
-        return first_above(totals, (fractions * whole).long().clamp_max(whole - 1))
+    weights, size = input.detach(), input.shape[-1]
+    needed = 1 if replacement else num_samples
+    if needed > size:
+        raise RuntimeError(
+            f"multinomial: a row needs at least {needed} above zero, but has {size} weights."
+        )
+    largest = weights.amax(-1, True)
+    is_valid = ARE_WEIGHTS(weights.amin(-1, True), largest)
+    if needed > 1:
+        is_valid &= (weights > 0).sum(-1, True) >= needed
+    largest = required(largest, is_valid, BAD_WEIGHTS.format("multinomial", needed))
+    if needed == 1:
+        totals = SHARE(weights, largest, float(2**62 // size)).cumsum(-1)
+        shape = (*input.shape[:-1], num_samples)
+        fractions = rand(shape, generator=generator, dtype=dtypes.float64, device=input.device)
+        return first_above(totals, PART_OF(fractions, totals[..., -1:]))
     # A race: each index finishes after an exponential time at its weight's rate.
-    log_times = (-(-fractions).log1p()).log() - weights.log()
-    log_times = log_times.masked_fill(weights == 0, math.inf)
-    if num_samples == 1:
-        return log_times.argmin(-1, True)
-    return log_times.topk(num_samples, largest=False).indices
+    log_rates = widen(weights).log() - widen(largest).log()
+    times = log_rates.new_empty(input.shape).exponential_(generator=generator)
+    return (times.log() - log_rates).topk(num_samples, largest=False).indices

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from minifw.core import dtypes
 from minifw.ops.checks import check_floating
 from minifw.ops.creation import arange, linspace
-from minifw.ops.joining import cat
 from minifw.ops.keywords import numpy_keywords
 from minifw.ops.padding import pad
 from minifw.ops.reductions import Dims
@@ -114,7 +113,7 @@ def histogram(
     if weight is not None and weight.shape != input.shape:
         raise RuntimeError(f"histogram: weight {weight.shape} must be shaped like {input.shape}.")
     count = len(edges) - 1
-    places = first_above(cat([edges[1:-1], edges.new_full((1,), math.inf)]), x).clamp_max(count - 1)
+    places = first_above(edges[1:], x)
     terms = x.new_ones(x.shape) if weight is None else weight.detach().flatten()
     terms = terms.double().where((x >= edges[0]) & (x <= edges[-1]), 0)  # float32 counts to 2^24
     totals = terms.new_zeros(count).scatter_add(0, places, terms)

@@ -1,20 +1,30 @@
-"""Random tensors that are a few ops away from uniform and normal draws."""
+"""Normal, Bernoulli and exponential draws with given parameters."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from minifw.core import dtypes
+from minifw.core.bad_indices import BAD_STD
 from minifw.core.generator import Generator
 from minifw.core.layout import broadcast_shapes
 from minifw.core.tensor_base import TensorBase
 from minifw.ops.checks import check_floating
-from minifw.ops.choosing import bernoulli
-from minifw.ops.creation import LikeOptions, Options, blank_like, empty, filled
+from minifw.ops.creation import LikeOptions, Options, blank_like, empty
 from minifw.ops.elementwise import common_dtype
 from minifw.ops.limits import finfo
-from minifw.ops.random import rand, randint, randn
+from minifw.ops.random import (
+    BERNOULLI,
+    EXPONENTIAL,
+    NORMAL,
+    integers_into,
+    moments,
+    randn,
+    resample,
+    sample_into,
+)
+from minifw.ops.requiring import required
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -32,16 +42,20 @@ def normal(
     tensors: list[Any] = [x for x in (mean, std) if isinstance(x, TensorBase)]
     if bool(tensors) == (size is not None) or (tensors and options):
         raise TypeError("normal: give either two numbers and a size, or tensors and nothing else.")
-    if not isinstance(std, TensorBase) and not std >= 0:
-        raise RuntimeError(f"normal: std must be at least 0, not {std}.")
-    if size is None:
-        check_floating("normal", mean=tensors[0], std=tensors[-1])
-        size = broadcast_shapes("normal", *(x.shape for x in tensors))
-        options["dtype"] = common_dtype([x._layout for x in tensors])
-        options["device"] = max(tensors, key=lambda x: x.ndim).device
-    result = empty(size, **options)
-    noise = randn(size, generator=generator, dtype=result.dtype, device=result.device)
-    return filled(result, (noise * std + mean).detach())
+    if size is not None:
+        result = empty(size, **options)
+        numbers = moments("normal", result, cast("float", mean), cast("float", std))
+        return sample_into(NORMAL, result, generator, *numbers)
+    check_floating("normal", mean=tensors[0], std=tensors[-1])
+    if isinstance(std, TensorBase):
+        std = required(std.detach(), std >= 0, BAD_STD.format("normal"))
+    else:
+        moments("normal", tensors[0], 0, std)
+    size = broadcast_shapes("normal", *(x.shape for x in tensors))
+    element = common_dtype([x._layout for x in tensors])
+    device = max(tensors, key=lambda x: x.ndim).device
+    noise = randn(size, generator=generator, dtype=element, device=device)
+    return (noise * std + mean).detach()
 
 
 def randint_like(
@@ -53,9 +67,15 @@ def randint_like(
     **options: Unpack[LikeOptions],
 ) -> Tensor:
     """Uniform integers in [low, high), shaped like the input. One bound alone is `high`."""
-    result = blank_like(input, **options)
-    where: Options = {"dtype": result.dtype, "device": result.device}
-    return filled(result, randint(low, high, result.shape, generator=generator, **where))
+    bounds = (0, low) if high is None else (low, high)
+    return integers_into(blank_like(input, **options), *bounds, generator)
+
+
+def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
+    """1 with each element's probability, else 0."""
+    check_floating("bernoulli", input=input)
+    result = input.new_empty(input.shape)
+    return sample_into(BERNOULLI, result, generator, input.detach().contiguous())
 
 
 def bernoulli_(
@@ -68,8 +88,7 @@ def bernoulli_(
         return input.copy_(bernoulli(p.expand(input.shape), generator=generator))
     if not 0 <= p <= 1:
         raise RuntimeError(f"bernoulli_: p must be between 0 and 1, not {p}.")
-    fractions = rand(input.shape, generator=generator, dtype=dtypes.float32, device=input.device)
-    return input.copy_(fractions < p)
+    return resample(BERNOULLI, input, generator, float(p))
 
 
 def exponential_(
@@ -77,9 +96,8 @@ def exponential_(
 ) -> Tensor:
     """Fill with waiting times at the rate `lambd`. None is zero, since samplers divide by them."""
     check_floating("exponential_", input=input)
-    if not lambd > 0:
-        raise RuntimeError(f"exponential_: lambd must be above 0, not {lambd}.")
-    fractions = rand(input.shape, generator=generator, dtype=dtypes.float64, device=input.device)
+    if not 0 < lambd < math.inf:
+        raise RuntimeError(f"exponential_: lambd must be above 0 and finite, not {lambd}.")
     limits = finfo(input.dtype)
     least = limits.tiny * limits.eps  # the smallest subnormal
-    return input.copy_(((-fractions).log1p() / -lambd).clamp_min(least))
+    return resample(EXPONENTIAL, input, generator, 1 / float(lambd), float(least))

@@ -6,6 +6,8 @@ depend on neither device, strides nor launch shape.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from minifw.core.dtypes import Array
@@ -26,14 +28,27 @@ def philox(counters: Array, key: Array) -> Array:
     return np.stack([even[0], odd[0], even[1], odd[1]], axis=1)
 
 
-def draws(key: Array, call: int, count: int, bits: int) -> Array:
-    """The first `count` unsigned numbers of `bits` bits each of one call. `key` is (seed, base)."""
+def blocks(key: Array, call: int, indices: Array) -> Array:
+    """Four words for each of one call's block `indices`. `key` is (seed, base)."""
     words = key.view(np.uint64)
-    blocks = np.empty((-(-count * bits // 128), 2), np.uint64)
-    blocks[:, 0] = np.arange(len(blocks))
-    blocks[:, 1] = int(words[1]) + call
-    stream = blocks.view(np.uint32)
+    counters = np.empty((len(indices), 2), np.uint64)
+    counters[:, 0] = indices
+    counters[:, 1] = int(words[1]) + call
+    stream = counters.view(np.uint32)
     for start in range(0, len(stream), CHUNK):
         chunk = stream[start : start + CHUNK]
         chunk[...] = philox(chunk, words[:1].view(np.uint32))
+    return stream
+
+
+def draws(key: Array, call: int, count: int, bits: int) -> Array:
+    """The first `count` unsigned numbers of `bits` bits each of one call."""
+    stream = blocks(key, call, np.arange(-(-count * bits // 128)))
     return stream.reshape(-1).view(f"u{bits // 8}")[:count]
+
+
+def open_fractions(numbers: Array, element: np.dtype[Any]) -> Array:
+    """Unsigned numbers as floats in (0, 1), with every bit used near 0."""
+    step = 2.0 ** (-8 * numbers.itemsize)
+    fractions: Array = numbers.astype(element) * step + step / 2
+    return fractions.clip(max=1 - np.finfo(element).epsneg)

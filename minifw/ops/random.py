@@ -10,13 +10,16 @@ import numpy as np
 
 from minifw.core import dtypes
 from minifw.core.backend import Signature
+from minifw.core.bad_indices import BAD_CHANCE
 from minifw.core.dtypes import Array
 from minifw.core.generator import Generator, default_generator
 from minifw.core.layout import Layout
 from minifw.core.op import Op
 from minifw.ops import philox
 from minifw.ops.creation import LikeOptions, Options, blank, blank_like, filled
-from minifw.ops.views import view_as_complex, view_as_real
+from minifw.ops.requiring import check_all
+from minifw.ops.views import view_as_complex
+from minifw.ops.writes import is_recorded
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -30,6 +33,11 @@ def _fractions(key: Array, call: int, count: int, element: dtypes.dtype) -> Arra
     numerators = philox.draws(key, call, count, bits) >> (bits - precision)
     fractions: Array = numerators.astype(dtypes.widened(element).numpy) * 2.0**-precision
     return fractions
+
+
+def _open_fractions(key: Array, call: int, layout: Layout, wide: np.dtype[Any]) -> Array:
+    numbers = philox.draws(key, call, layout.numel, 8 * wide.itemsize)
+    return philox.open_fractions(numbers, wide).reshape(layout.shape)
 
 
 class Sampler(Op):
@@ -48,19 +56,41 @@ class Sampler(Op):
 
 
 class Uniform(Sampler):
-    def reference(self, key: Array, call: int, *, layout: Layout) -> Any:
-        return _fractions(key, call, layout.numel, layout.dtype).reshape(layout.shape)
+    def reference(self, key: Array, call: int, low: float, span: float, *, layout: Layout) -> Any:
+        return _fractions(key, call, layout.numel, layout.dtype).reshape(layout.shape) * span + low
 
 
 class Normal(Sampler):
     """Box-Muller: elements 2i and 2i + 1 share a radius and an angle."""
 
-    def reference(self, key: Array, call: int, *, layout: Layout) -> Any:
+    def reference(self, key: Array, call: int, mean: float, std: float, *, layout: Layout) -> Any:
         count = layout.numel
         pairs = _fractions(key, call, count + count % 2, dtypes.widened(layout.dtype))
         radius, angle = np.sqrt(-2 * np.log(1 - pairs[0::2])), 2 * math.pi * pairs[1::2]
         pairs[0::2], pairs[1::2] = radius * np.cos(angle), radius * np.sin(angle)
-        return pairs[:count].reshape(layout.shape)
+        return pairs[:count].reshape(layout.shape) * std + mean
+
+
+class Exponential(Sampler):
+    def reference(self, key: Array, call: int, mean: float, least: float, *, layout: Layout) -> Any:
+        fractions = _open_fractions(key, call, layout, dtypes.widened(layout.dtype).numpy)
+        return np.maximum(-np.log1p(-fractions) * mean, least)
+
+
+class Bernoulli(Sampler):
+    """`chance` is a float, or a contiguous tensor of the result's shape."""
+
+    checks_indices = True
+    blamed = BAD_CHANCE.format("bernoulli")
+
+    def kernel_settings(self, signature: Signature) -> dict[str, Any]:
+        return {**super().kernel_settings(signature), "blamed": self.blamed}
+
+    def reference(self, key: Array, call: int, chance: Any, *, layout: Layout) -> Any:
+        if isinstance(chance, float):
+            chance = np.asarray(chance, "f8" if layout.dtype is dtypes.float64 else "f4")
+        check_all((chance >= 0) & (chance <= 1), self.blamed)
+        return _open_fractions(key, call, layout, chance.dtype) < chance
 
 
 class Integers(Sampler):
@@ -79,6 +109,7 @@ class Keep(Sampler):
 
 
 UNIFORM, NORMAL, INTEGERS, KEEP = Uniform(), Normal(), Integers(), Keep()
+EXPONENTIAL, BERNOULLI = Exponential(), Bernoulli()
 
 
 def draw(like: Tensor, generator: Generator | None = None) -> tuple[Tensor, int]:
@@ -86,13 +117,43 @@ def draw(like: Tensor, generator: Generator | None = None) -> tuple[Tensor, int]
     return (generator or default_generator)._draw(like._storage.backend)
 
 
-def _sample(op: Sampler, like: Tensor, generator: Generator | None, *parameters: int) -> Tensor:
-    if op is not INTEGERS and like.dtype.is_complex:
-        parts = _sample(op, view_as_real(like), generator)
-        return view_as_complex(parts * math.sqrt(0.5) if op is NORMAL else parts)  # variance 1
-    if op is not INTEGERS and not like.dtype.is_floating_point:
-        raise RuntimeError(f"{op.name}: expected a floating point dtype, not {like.dtype}.")
-    return op(*draw(like, generator), *parameters, layout=Layout.dense(like.dtype, like.shape))
+def _sample(op: Sampler, like: Tensor, generator: Generator | None, *parameters: Any) -> Tensor:
+    """A new tensor. A complex one has the parameters in each part."""
+    is_complex = like.dtype.is_complex
+    element, shape = dtypes.real_of(like.dtype), (*like.shape, 2) if is_complex else like.shape
+    drawn = op(*draw(like, generator), *parameters, layout=Layout.dense(element, shape))
+    return view_as_complex(drawn) if is_complex else drawn
+
+
+def sample_into(
+    op: Sampler, target: Tensor, generator: Generator | None, *parameters: Any
+) -> Tensor:
+    """Give a blank tensor its values, in one kernel if it is contiguous and real."""
+    if target.dtype.is_complex or not target._layout.is_contiguous:
+        return filled(target, _sample(op, target, generator, *parameters))
+    return op(*draw(target, generator), *parameters, layout=target._layout, out=target)
+
+
+def resample(op: Sampler, target: Tensor, generator: Generator | None, *parameters: Any) -> Tensor:
+    """`sample_into` a user's tensor, which may have history."""
+    if is_recorded(f"{op.name}_", target, []):
+        return target.copy_(_sample(op, target, generator, *parameters))
+    return sample_into(op, target, generator, *parameters)
+
+
+def _fractional(op: str, tensor: Tensor) -> Tensor:
+    if not tensor.dtype.is_differentiable:
+        raise RuntimeError(f"{op}: expected a floating point dtype, not {tensor.dtype}.")
+    return tensor
+
+
+def moments(op: str, like: Tensor, mean: float, std: float) -> tuple[float, float]:
+    """`Normal`'s parameters. The two parts of a complex number share the variance."""
+    if not (0 <= std < math.inf and math.isfinite(mean)):
+        raise RuntimeError(
+            f"{op}: std must be at least 0, and it and the mean finite, not {std} and {mean}."
+        )
+    return float(mean), float(std) * math.sqrt(0.5 if _fractional(op, like).dtype.is_complex else 1)
 
 
 def manual_seed(seed: int) -> Generator:
@@ -115,26 +176,26 @@ def set_rng_state(new_state: Tensor) -> None:
 def rand(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """Uniform in [0, 1)."""
     tensor = blank(size, dtypes.float32, **options)
-    return filled(tensor, _sample(UNIFORM, tensor, generator))
+    return sample_into(UNIFORM, _fractional("rand", tensor), generator, 0.0, 1.0)
 
 
 def randn(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     tensor = blank(size, dtypes.float32, **options)
-    return filled(tensor, _sample(NORMAL, tensor, generator))
+    return sample_into(NORMAL, tensor, generator, *moments("randn", tensor, 0, 1))
 
 
 def rand_like(
     input: Tensor, *, generator: Generator | None = None, **options: Unpack[LikeOptions]
 ) -> Tensor:
     tensor = blank_like(input, **options)
-    return filled(tensor, _sample(UNIFORM, tensor, generator))
+    return sample_into(UNIFORM, _fractional("rand", tensor), generator, 0.0, 1.0)
 
 
 def randn_like(
     input: Tensor, *, generator: Generator | None = None, **options: Unpack[LikeOptions]
 ) -> Tensor:
     tensor = blank_like(input, **options)
-    return filled(tensor, _sample(NORMAL, tensor, generator))
+    return sample_into(NORMAL, tensor, generator, *moments("randn", tensor, 0, 1))
 
 
 def whole_numbers(element: dtypes.dtype) -> tuple[int, int]:
@@ -159,16 +220,15 @@ def randint(
         low, high = 0, low
     if size is None:
         raise TypeError("randint: a size is required, as in randint(10, (3,)).")
-    tensor = blank(size, dtypes.int64, **options)
+    return integers_into(blank(size, dtypes.int64, **options), low, high, generator)
+
+
+def integers_into(tensor: Tensor, low: int, high: int, generator: Generator | None) -> Tensor:
     low, high, element = int(low), int(high), tensor.dtype
     least, most = whole_numbers(element)
     if element.is_complex or not (least <= low < high <= most + 1 and high - low < 2**63):
         raise RuntimeError(f"randint: [{low}, {high}) is empty or does not fit in {element}.")
-    return filled(tensor, _sample(INTEGERS, tensor, generator, low, high - low))
-
-
-def _in_each_part(like: Tensor, value: float) -> complex:
-    return complex(value, value) if like.dtype.is_complex else value
+    return sample_into(INTEGERS, tensor, generator, low, high - low)
 
 
 def uniform_(
@@ -176,12 +236,10 @@ def uniform_(
 ) -> Tensor:
     if not (a <= b and math.isfinite(b - a)):
         raise RuntimeError(f"uniform_: expected a finite range, but got [{a}, {b}).")
-    return input.copy_(_sample(UNIFORM, input, generator) * (b - a) + _in_each_part(input, a))
+    return resample(UNIFORM, _fractional("uniform_", input), generator, float(a), float(b - a))
 
 
 def normal_(
     input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
-    if not std >= 0:
-        raise RuntimeError(f"normal_: std must be at least 0, not {std}.")
-    return input.copy_(_sample(NORMAL, input, generator) * std + _in_each_part(input, mean))
+    return resample(NORMAL, input, generator, *moments("normal_", input, mean, std))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Cumsum(Op):
-    """Running sums along `dim`, kept in 64 bits so that long rows lose no small terms."""
+    """Running sums of a contiguous tensor, kept in 64 bits so that they lose no small terms."""
 
     def infer(self, x: Layout, *, dim: int, backwards: bool) -> Layout:
         return Layout.dense(x.dtype, x.shape)
@@ -31,21 +31,23 @@ class Cumsum(Op):
         wide = np.float64 if x.dtype.kind == "f" else np.int64
         return np.flip(np.cumsum(np.flip(x, flipped), dim, wide), flipped)
 
-    def definition(self, x: Tensor, *, dim: int, backwards: bool) -> Tensor:
-        """Each round doubles the number of terms that an element holds."""
-        total = x.to(dtypes.float64 if x.is_floating_point() else dtypes.int64, copy=True)
-        size = x.shape[dim]
-        for power in range((size - 1).bit_length()):
-            reach = 2**power
-            early, late = (total.narrow(dim, start, size - reach) for start in (0, reach))
-            (early if backwards else late).copy_(early + late)
-        return total
-
     def grad_x(self, grad: Tensor, dim: int, backwards: bool) -> Tensor:
-        return CUMSUM(grad, dim=dim, backwards=not backwards)
+        return CUMSUM(grad.contiguous(), dim=dim, backwards=not backwards)
 
 
-CUMSUM = Cumsum()
+class FirstAbove(Op):
+    def infer(self, totals: Layout, targets: Layout) -> Layout:
+        return Layout.dense(dtypes.int64, targets.shape)
+
+    def reference(self, totals: Array, targets: Array) -> Any:
+        last, found = totals.shape[-1] - 1, np.zeros(targets.shape, np.int64)
+        for power in reversed(range(last.bit_length())):
+            probe = np.minimum(found + (2**power - 1), last)
+            found = np.where(np.take_along_axis(totals, probe, -1) <= targets, probe + 1, found)
+        return np.minimum(found, last)
+
+
+CUMSUM, FIRST_ABOVE = Cumsum(), FirstAbove()
 
 
 @numpy_keywords
@@ -54,17 +56,12 @@ def cumsum(input: Tensor, dim: int, *, dtype: dtypes.dtype | None = None) -> Ten
     if dtype is None:
         dtype = autocast_up(input).dtype if input.is_floating_point() else dtypes.int64
     x = input.to(dtype)
-    return CUMSUM(x, dim=dim, backwards=False) if x.ndim else x.clone()
+    return CUMSUM(x.contiguous(), dim=dim, backwards=False) if x.ndim else x.clone()
 
 
 def first_above(totals: Tensor, targets: Tensor) -> Tensor:
-    """By bisection, where each row of `totals` first exceeds each target. The last total must."""
-    last = totals.shape[-1] - 1
-    found = targets.new_zeros(targets.shape, dtype=dtypes.int64)
-    for power in reversed(range(last.bit_length())):
-        probe = (found + (2**power - 1)).clamp_max(last)
-        found = where(totals.gather(-1, probe) <= targets, probe + 1, found)
-    return found
+    """Where each row of rising `totals` first exceeds each of its targets, or else its end."""
+    return FIRST_ABOVE(totals.contiguous(), targets.contiguous())
 
 
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:

@@ -32,6 +32,12 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ flip);
 }
 
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+  unsigned votes = unsigned(vote) << threadIdx.x % 32;
+  for (int flip = 16; flip; flip /= 2) votes |= __shfl_xor_sync(mask, votes, flip);
+  return votes;
+}
+
 template <class T> T atomicAdd(T* address, T value) {
   const T old = *address;
   *address += value;
@@ -46,6 +52,13 @@ inline unsigned long long atomicCAS(unsigned long long* address, unsigned long l
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
+#define __umul64hi(x, y) (unsigned long long)((unsigned __int128)(x) * (y) >> 64)
+#define __fmul_rn(x, y) ((x) * (y))
+#define __dmul_rn(x, y) ((x) * (y))
+#define __popc __builtin_popcount
+#define __sinf sinf
+#define __cosf cosf
 #define __expf expf
 #define __logf logf
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }

@@ -1,4 +1,4 @@
-"""Launches the kernels that make values from nothing: arange.cu and random.cu."""
+"""Launches the kernels that make values from nothing: arange.cu and the samplers."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from typing import Any
 
 from minifw.core import dtypes
 from minifw.core.backend import Plan, Signature
+from minifw.core.layout import Layout
+from minifw.kernels.cuda import ordering
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
-from minifw.kernels.cuda.shaping import THREADS, value_type
-from minifw.kernels.shaping import ceil_div
+from minifw.kernels.cuda.shaping import THREADS, index_type, strides_fields, value_type
+from minifw.kernels.shaping import all_contiguous, ceil_div, merged
+
+TURNS = 4  # Philox blocks for each thread of random.cu, which share its round keys
 
 
 def plan_arange(backend: CudaBackend, signature: Signature) -> Plan:
@@ -19,9 +23,16 @@ def plan_arange(backend: CudaBackend, signature: Signature) -> Plan:
     return Plan(lambda arguments: kernel(ceil_div(out.numel, THREADS), *arguments[:3], out.numel))
 
 
-def plan_random(backend: CudaBackend, signature: Signature) -> Plan:
-    (out,), distribution = signature.outputs, signature.settings["distribution"]
-    value = value_type(out)
+def _if_tensor(kind: Any) -> Layout | None:
+    return kind if isinstance(kind, Layout) else None
+
+
+def plan_random(backend: CudaBackend, signature: Signature) -> Plan | None:
+    if not all_contiguous(signature):
+        return None
+    (out,), settings = signature.outputs, signature.settings
+    distribution, chances = settings["distribution"], _if_tensor(signature.inputs[2])
+    value = value_type(chances or out)
     bits = {"integers": 64, "keep": 16}.get(distribution, 8 * value.itemsize)
     kernel = Kernel(
         backend,
@@ -29,17 +40,63 @@ def plan_random(backend: CudaBackend, signature: Signature) -> Plan:
         THREADS,
         Out=out,
         Value=value,
+        Chance=chances,
         BITS=bits,
-        PRECISION=signature.settings["precision"],
+        TURNS=TURNS,
+        PRECISION=settings["precision"],
         DISTRIBUTION=distribution,
     )
-    blocks = ceil_div(out.numel, THREADS * 128 // bits)
+    blocks = ceil_div(out.numel, TURNS * THREADS * 128 // bits)
+    check = backend.index_check(settings["blamed"]) if chances else (0, 0)
 
     def launch(arguments: Sequence[Any]) -> None:
         key, call, *parameters, target, _ = arguments
-        kernel(blocks, key, call, target, out.numel, *[*parameters, 0, 0][:2])
+        if distribution == "integers":
+            reciprocal = (2**64 - 1) // parameters[1]
+            parameters.append(reciprocal - (reciprocal >> 63 << 64))  # the same bits, signed
+        kernel(blocks, key, call, target, out.numel, *[*parameters, 0, 0][:3], *check)
 
     return Plan(launch)
 
 
-PLANNERS = {"arange": plan_arange, "random": plan_random}
+def plan_rejection(backend: CudaBackend, signature: Signature) -> Plan:
+    (out,), settings = signature.outputs, signature.settings
+    tensors = [_if_tensor(kind) for kind in signature.inputs[2:]]
+    strides = [x.broadcast(out.shape).strides if x else (0,) * out.ndim for x in tensors]
+    sizes, steps = merged(out.shape, strides)
+    kernel = Kernel(
+        backend,
+        "rejection",
+        THREADS,
+        Out=out,
+        Value=value_type(out),
+        First=tensors[0],
+        Second=tensors[1],
+        Index=index_type(out, *filter(None, tensors)),
+        RANK=len(sizes),
+        DISTRIBUTION=settings["distribution"],
+    )
+    fields = (
+        *(out.numel, settings["least"]),
+        *backend.index_check(settings["blamed"]),
+        *strides_fields(sizes, steps),
+    )
+    return Plan(lambda arguments: kernel(ceil_div(out.numel, THREADS), *arguments[:5], *fields))
+
+
+def plan_require(backend: CudaBackend, signature: Signature) -> Plan | None:
+    if not all_contiguous(signature):
+        return None
+    (out,) = signature.outputs
+    kernel = Kernel(backend, "require", THREADS, T=out)
+    fields = out.numel, *backend.index_check(signature.settings["blamed"])
+    return Plan(lambda arguments: kernel(ceil_div(out.numel, THREADS), *arguments[:3], *fields))
+
+
+PLANNERS = {
+    "arange": plan_arange,
+    "random": plan_random,
+    "rejection": plan_rejection,
+    "require": plan_require,
+    **ordering.PLANNERS,
+}

@@ -1,47 +1,87 @@
-// random: fill a contiguous tensor from one distribution. A thread turns one Philox block into
-// as many elements as it has bits for. The formulas are those of ops/random.py.
-#include "philox.cuh"
+// random: fill a contiguous tensor from one distribution. A thread turns each of its Philox blocks
+// into as many elements as it has bits for. The formulas are those of ops/random.py.
+#include "sampling.cuh"
 
-enum Distribution { uniform, normal, integers, keep };
+enum Distribution { uniform, normal, exponential, bernoulli, integers, keep };
 
 struct Args {
   Draw draw;
   Out* out;
   int64 count;
-  int64 parameters[2];  // integers: low and span; keep: the threshold
+  Word parameters[3];  // the op's own, and for integers then 2^64 / span
+  IndexCheck check;
 };
 
 constexpr int PER_BLOCK = 128 / BITS;
+using Draws = Pack<uint64, PER_BLOCK>;
 
 template <int SIGNIFICANT> INLINE Value fraction(uint64 bits) {
   return Value(bits >> (BITS - SIGNIFICANT)) / Value(1ull << SIGNIFICANT);
 }
 
+// Never fused with a sum, so that scaled uniform draws have the CPU's bits.
+INLINE float rounded_product(float x, float y) { return __fmul_rn(x, y); }
+INLINE double rounded_product(double x, double y) { return __dmul_rn(x, y); }
+
+// A 64-bit division would take longer than Philox does. The quotient here is at most 1 short.
+INLINE uint64 modulo(uint64 x, uint64 span, uint64 reciprocal) {
+  const uint64 left = x - __umul64hi(x, reciprocal) * span;
+  return left < span ? left : left - span;
+}
+
+template <class T> INLINE Value chance_at(const Args& args, int64 place) {
+  if constexpr (present<T>) {
+    if (place >= args.count) return 0;
+    const Value chance = widen(static_cast<const T*>(args.parameters[0].pointer)[place]);
+    if (!(chance >= 0 && chance <= 1)) blame(args.check, place);
+    return chance;
+  } else {
+    return args.parameters[0].real;
+  }
+}
+
 template <Distribution KIND>
-INLINE Out sample(const uint64 (&draws)[PER_BLOCK], int i, const int64 (&parameters)[2]) {
+INLINE Out sample(const Args& args, const Draws& draws, int64 first, int i) {
+  const Word a = args.parameters[0], b = args.parameters[1];
   if constexpr (KIND == uniform) {
-    return convert<Out>(fraction<PRECISION>(draws[i]));
+    const Value unit = fraction<PRECISION>(draws[i]);
+    return convert<Out>(rounded_product(unit, Value(b.real)) + Value(a.real));
   } else if constexpr (KIND == normal) {
     constexpr int FULL = BITS == 64 ? 53 : BITS - 8;
     const Value radius = sqrt(-2 * log(1 - fraction<FULL>(draws[i & ~1])));
-    const Value half_turns = 2 * fraction<FULL>(draws[i | 1]);
-    return convert<Out>(radius * (i & 1 ? sinpi(half_turns) : cospi(half_turns)));
+    const Value turns = fraction<FULL>(draws[i | 1]);
+    const Value unit = radius * (i & 1 ? sine_of_turns(turns) : cosine_of_turns(turns));
+    return convert<Out>(unit * Value(b.real) + Value(a.real));
+  } else if constexpr (KIND == exponential) {
+    const Value time = -log1p(-open_fraction<Value, BITS>(draws[i])) * Value(a.real);
+    return convert<Out>(time > Value(b.real) ? time : Value(b.real));
+  } else if constexpr (KIND == bernoulli) {
+    return convert<Out>(open_fraction<Value, BITS>(draws[i]) < chance_at<Chance>(args, first + i));
   } else if constexpr (KIND == integers) {
-    return convert<Out>(parameters[0] + int64(draws[i] % uint64(parameters[1])));
+    return convert<Out>(a.integer + int64(modulo(draws[i], b.integer, args.parameters[2].integer)));
   } else {
-    return convert<Out>(int64(draws[i]) >= parameters[0]);
+    return convert<Out>(int64(draws[i]) >= a.integer);
   }
 }
 
 KERNEL(THREADS) {
-  const int64 first = global_thread() * PER_BLOCK;
-  if (first >= args.count) return;
-  const auto words = Philox(args.draw).block(global_thread());
-  const uint64 halves[2] = {words[0] | uint64(words[1]) << 32, words[2] | uint64(words[3]) << 32};
-  uint64 draws[PER_BLOCK];
-  EACH(i, PER_BLOCK) draws[i] = halves[i * BITS / 64] >> (i * BITS % 64) & ~0ull >> (64 - BITS);
-  EACH(i, PER_BLOCK) {
-    if (first + i < args.count)
-      args.out[first + i] = sample<DISTRIBUTION>(draws, i, args.parameters);
+  const Philox philox(args.draw);
+  EACH(turn, TURNS) {
+    const int64 block = (own_block() * TURNS + turn) * THREADS + threadIdx.x;
+    const int64 first = block * PER_BLOCK;
+    if (first >= args.count) return;
+    const auto words = philox.block(block);
+    const uint64 halves[2] = {words[0] | uint64(words[1]) << 32, words[2] | uint64(words[3]) << 32};
+    Draws draws;
+    EACH(i, PER_BLOCK) draws[i] = halves[i * BITS / 64] >> (i * BITS % 64) & ~0ull >> (64 - BITS);
+    Pack<Out, PER_BLOCK> values;
+    EACH(i, PER_BLOCK) values[i] = sample<DISTRIBUTION>(args, draws, first, i);
+    if (first + PER_BLOCK <= args.count && uint64(args.out) % 16 == 0) {
+      *reinterpret_cast<Pack<Out, PER_BLOCK>*>(args.out + first) = values;
+    } else {
+      EACH(i, PER_BLOCK) {
+        if (first + i < args.count) args.out[first + i] = values[i];
+      }
+    }
   }
 }

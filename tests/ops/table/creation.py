@@ -103,9 +103,9 @@ CONSTANTS = [
     Entry("as_tensor", [Sample(t(3, 8)), typed(t(8, dtype="float64")), *DATA], SOME, waits=True),
 ]
 
+BAD_VALUE = RuntimeError, IndexError  # a GPU raises the second, at its next wait
 WEIGHTS = [
-    refuses(RuntimeError, "`inf`, `nan` or an element < 0", exactly([1, x]), 1)
-    for x in (-1, inf, nan)
+    refuses(BAD_VALUE, "`inf`, `nan` or an element < 0", exactly([1, x]), 1) for x in (-1, inf, nan)
 ]
 
 RANDOM = [
@@ -159,9 +159,8 @@ RANDOM = [
         "bernoulli",
         [Sample(t(3, 8, low=0, high=1, constant=True))],
         FLOATS,
-        [refuses(RuntimeError, "between 0 and 1", exactly([0.5, x])) for x in (-0.1, 1.1, nan)],
+        [refuses(BAD_VALUE, "between 0 and 1", exactly([0.5, x])) for x in (-0.1, 1.1, nan)],
         random=True,
-        waits=True,
     ),
     Entry(
         "multinomial",
@@ -169,15 +168,14 @@ RANDOM = [
         FLOATS,
         [
             *WEIGHTS,
-            refuses(RuntimeError, "at least 1 above", exactly([[1, 1], [0, 0]]), 2, True),
+            refuses(BAD_VALUE, "at least 1 above", exactly([[1, 1], [0, 0]]), 2, True),
             refuses(RuntimeError, "at least 3 above", positive(2), 3),
-            refuses(RuntimeError, "at least 2 above", exactly([1, 0]), 2, own=True),
+            refuses(BAD_VALUE, "at least 2 above", exactly([1, 0]), 2, own=True),
             refuses(RuntimeError, "positive", positive(2), 0),
             refuses(RuntimeError, "1 or 2 dimensions", positive(2, 2, 2), 1),
             refuses(RuntimeError, "floating", positive(2, dtype="int64"), 1),
         ],
         random=True,
-        waits=True,
     ),
 ]
 
