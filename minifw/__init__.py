@@ -66,6 +66,15 @@ def as_torch() -> None:
     install()
 
 
+def get_default_dtype() -> dtype:
+    """It is always float32."""
+    return float32
+
+
+def is_floating_point(input: Tensor) -> builtins.bool:
+    return input.is_floating_point()
+
+
 def is_tensor(obj: object) -> builtins.bool:
     return isinstance(obj, Tensor)
 
@@ -103,6 +112,7 @@ __all__ = [
     "float64",
     "from_dlpack",
     "get_default_device",
+    "get_default_dtype",
     "get_float32_matmul_precision",
     "half",
     "inf",
@@ -113,6 +123,7 @@ __all__ = [
     "int32",
     "int64",
     "is_autocast_enabled",
+    "is_floating_point",
     "is_grad_enabled",
     "is_tensor",
     "load",

@@ -53,6 +53,19 @@ class CompiledModule(Module):
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         return self._orig_mod.named_modules(*args, **kwargs)
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod.load_state_dict(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> CompiledModule:
+        self._orig_mod._apply(*args, **kwargs)
+        return self
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._orig_mod[key]  # type: ignore[index]
+
     def apply(self, fn: Callable[[Module], object]) -> CompiledModule:
         self._orig_mod.apply(fn)
         return self

@@ -42,6 +42,10 @@ class Tensor(OpMethods, TensorBase):
         else:
             self._become(creation.empty(*data or (0,)))
 
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "__torch_function__") or hasattr(cls, "__torch_dispatch__"):
+            raise TypeError(f"{cls.__name__}: minifw's ops never call a subclass's __torch_ hooks.")
+
     def _become(self, other: Tensor) -> None:
         self._storage, self._layout, self._offset = other._storage, other._layout, other._offset
         self._edge = self._leaf = self._base = self._base_edge = None
@@ -393,6 +397,8 @@ class Tensor(OpMethods, TensorBase):
         """Nothing to do: minifw keeps its work in one order across streams."""
 
     bool = _cast(dtypes.bool)
+    byte = _cast(dtypes.uint8)
+    short = _cast(dtypes.int16)
     int = _cast(dtypes.int32)
     long = _cast(dtypes.int64)
     half = _cast(dtypes.float16)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 import types
 
-from minifw.core.missing import module_getattr
+from minifw.core.missing import missing_name, module_getattr
 from minifw.core.op import change_numerics
 from minifw.core.state import process
 from minifw.cuda import is_available
@@ -32,6 +32,11 @@ class _WithSwitch(types.ModuleType):
     @allow_tf32.setter
     def allow_tf32(self, allowed: bool) -> None:
         change_numerics(tf32_convolutions=bool(allowed))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in __all__ and not name.startswith("_"):
+            raise missing_name(__name__, name, lambda: __all__)
+        super().__setattr__(name, value)
 
 
 sys.modules[__name__].__class__ = _WithSwitch

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from minifw._as_torch import NeedsPyTorch, install
+from minifw._as_torch.libraries import is_installed
 
 USAGE = """usage: minifw run SCRIPT [ARGS ...]
        minifw run -m MODULE [ARGS ...]
@@ -38,7 +39,8 @@ def _run_file(path: str) -> None:
 
 def _run_module(name: str) -> None:
     _search_first(os.getcwd())
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
+    sys.modules["__main__"] = ModuleType("__main__")
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]  # what `python -m` calls
 
 
 def _library_behind(error: BaseException) -> str | None:
@@ -46,13 +48,9 @@ def _library_behind(error: BaseException) -> str | None:
     if not any(word in str(error) for word in ("minifw", "libtorch", "libc10", "undefined symbol")):
         return None
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        is_installed = {"site-packages", "dist-packages"} & {*Path(frame.f_code.co_filename).parts}
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if (
-            is_installed
-            and frame.f_code.co_name == "<module>"
-            and package not in ("minifw", "__main__")
-        ):
+        is_import = frame.f_code.co_name == "<module>" and package not in ("minifw", "__main__")
+        if is_import and is_installed(frame.f_code.co_filename):
             return package
     return None
 
@@ -81,7 +79,7 @@ def run_script(argv: Sequence[str]) -> int:
         print(USAGE, file=sys.stdout if wants_help else sys.stderr)
         return 0 if wants_help else 2
     if not (is_module or os.path.isfile(sys.argv[0])):
-        print(f"minifw: cannot run {sys.argv[0]}: there is no such file.", file=sys.stderr)
+        print(f"minifw: cannot run {sys.argv[0]}: it is not a file.", file=sys.stderr)
         return 2
     install()
     try:

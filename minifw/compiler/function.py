@@ -84,8 +84,8 @@ class CompiledFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         cache = self._cache
-        # Part of an enclosing step; or each op must run by itself, for its line to be known.
-        if state.tracer is not None or state.detects_anomalies:
+        # Part of an enclosing step; or each op must run by itself, to note its line or its draw.
+        if state.tracer is not None or state.detects_anomalies or state.draw is not None:
             return self._function(*args, **kwargs)
         arguments = Arguments(args, kwargs, cache.pinned)
         with cache.lock:

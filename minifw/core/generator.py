@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 import secrets
+import warnings
+import zlib
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +20,8 @@ from minifw.core.state import interrupt_trace, state
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
+
+PYTORCH_STATE_BYTES = 5056  # of its CPU generator, which checkpoints hold
 
 
 class Generator:
@@ -49,6 +53,10 @@ class Generator:
         return upload(backend_for("cpu"), self._reserve(0).view(np.uint8))
 
     def set_state(self, new_state: Tensor) -> Generator:
+        if new_state.dtype is dtypes.uint8 and new_state.shape == (PYTORCH_STATE_BYTES,):
+            message = "set_state: this state is PyTorch's, so it only serves as a seed."
+            warnings.warn(message, stacklevel=2)
+            return self.manual_seed(zlib.crc32(to_array(new_state).tobytes()))
         if new_state.dtype is not dtypes.uint8 or new_state.shape != (16,):
             raise RuntimeError("set_state: expected the 16 bytes that get_state() returns.")
         seed, calls = to_array(new_state).copy().view("<u8").tolist()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from minifw.core.backend import open_backends
@@ -113,8 +114,9 @@ def synchronize(device: DeviceLike | None = None) -> None:
 
 
 def manual_seed(seed: int) -> None:
-    """The same as `minifw.manual_seed`: one generator serves every device."""
-    random.manual_seed(seed)
+    """With a GPU, the same as `minifw.manual_seed`: one generator serves every device."""
+    if is_available():
+        random.manual_seed(seed)
 
 
 manual_seed_all = manual_seed
@@ -128,22 +130,27 @@ def set_rng_state(new_state: Any, device: DeviceLike = "cuda") -> None:
     random.set_rng_state(new_state)
 
 
+def _bytes(device: DeviceLike | None, count: Callable[[Any], int]) -> int:
+    """Without a GPU, none are in use."""
+    return int(count(runtime_of(device))) if is_available() else 0
+
+
 def memory_allocated(device: DeviceLike | None = None) -> int:
     """Bytes in use, compiled steps' arenas and workspaces included."""
-    return int(runtime_of(device).used_bytes())
+    return _bytes(device, lambda gpu: gpu.used_bytes())
 
 
 def max_memory_allocated(device: DeviceLike | None = None) -> int:
-    return int(runtime_of(device).peak_bytes)
+    return _bytes(device, lambda gpu: gpu.peak_bytes)
 
 
 def memory_reserved(device: DeviceLike | None = None) -> int:
     """Bytes that the pool holds, in use or not."""
-    return int(runtime_of(device).reserved_bytes())
+    return _bytes(device, lambda gpu: gpu.reserved_bytes())
 
 
 def max_memory_reserved(device: DeviceLike | None = None) -> int:
-    return int(max(runtime_of(device).peak_reserved_bytes, memory_reserved(device)))
+    return _bytes(device, lambda gpu: max(gpu.peak_reserved_bytes, gpu.reserved_bytes()))
 
 
 def memory_stats(device: DeviceLike | None = None) -> dict[str, int]:

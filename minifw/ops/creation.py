@@ -45,6 +45,14 @@ class LikeOptions(Options, total=False):
     memory_format: MemoryFormat | None
 
 
+def _checked(dtype: Any) -> dtypes.dtype | None:
+    if isinstance(dtype, dtypes.dtype | None):
+        return dtype
+    if dtype not in (bool, int, float, complex) or not isinstance(dtype, type):
+        raise TypeError(f"dtype must be a minifw dtype such as minifw.float32, not {dtype!r}.")
+    return dtypes.from_numpy(np.dtype(dtype))
+
+
 def blank(
     sizes: Sequence[Any],
     default: dtypes.dtype,
@@ -60,10 +68,8 @@ def blank(
     shape = as_ints(sizes or size)
     if min(shape, default=0) < 0:
         raise RuntimeError(f"cannot create a tensor with a negative dimension: {shape}.")
-    if not isinstance(dtype, dtypes.dtype | None):
-        raise TypeError(f"dtype must be a minifw dtype such as minifw.float32, not {dtype!r}.")
     backend = like._storage.backend if like is not None and device is None else backend_for(device)
-    tensor = allocate(backend, Layout.dense(dtype or default, shape))
+    tensor = allocate(backend, Layout.dense(_checked(dtype) or default, shape))
     tensor = tensor.pin_memory() if pin_memory else tensor
     return tensor.requires_grad_() if requires_grad else tensor
 
@@ -169,7 +175,7 @@ def _as_number(op: str, value: TensorLike) -> Number:
 
 
 def arange(
-    start: Number, end: Number | None = None, step: Number = 1, **options: Unpack[Options]
+    start: Number = 0, end: Number | None = None, step: Number = 1, **options: Unpack[Options]
 ) -> Tensor:
     given = (0, start, step) if end is None else (start, end, step)
     start, end, step = (_as_number("arange", value) for value in given)
@@ -265,7 +271,7 @@ def tensor(
     pin_memory: bool = False,
 ) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor, with no history."""
-    data = shared_if_foreign(data)
+    data, dtype = shared_if_foreign(data), _checked(dtype)
     if isinstance(data, TensorBase):
         result = data._alias().to(device, dtype, copy=True)
     else:
@@ -281,7 +287,7 @@ def as_tensor(
     data: Any, dtype: dtypes.dtype | None = None, device: DeviceLike | None = None
 ) -> Tensor:
     """Like `tensor`, but shares memory and history where it can."""
-    data = shared_if_foreign(data)
+    data, dtype = shared_if_foreign(data), _checked(dtype)
     if isinstance(data, np.ndarray) and (dtype is None or dtype.numpy == data.dtype):
         return from_numpy(data).to(backend_for(device).device)
     if isinstance(data, TensorBase):

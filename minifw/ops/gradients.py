@@ -94,10 +94,12 @@ def grad(
     grad_outputs: Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    only_inputs: bool = True,
     allow_unused: bool | None = None,
 ) -> tuple[Any, ...]:
     """The gradients of `outputs` with respect to `inputs`. No `.grad` changes."""
+    if not only_inputs:
+        raise ValueError("grad: only_inputs must be True. To fill `.grad`, call backward.")
     targets = [_edge("grad", "input", *numbered) for numbered in enumerate(as_list(inputs))]
     retain = create_graph if retain_graph is None else retain_graph
     roots = _roots("grad", outputs, grad_outputs)

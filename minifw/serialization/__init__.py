@@ -32,9 +32,13 @@ def save(obj: object, f: str | os.PathLike[str] | BinaryIO) -> None:
     A name such as `ckpt.pt` gets PyTorch's format. Any other gets safetensors, if that can hold
     `obj`. A path holds either its old content or all of the new, whatever happens meanwhile.
     """
+    _save(obj, f, prefers_safetensors=True)
+
+
+def _save(obj: object, f: str | os.PathLike[str] | BinaryIO, *, prefers_safetensors: bool) -> None:
     suffixes = Path(_name_of(f).lower()).suffixes
     needs_safetensors = suffixes[-1:] == [".safetensors"]
-    if needs_safetensors or _PYTORCH_SUFFIXES.isdisjoint(suffixes):
+    if needs_safetensors or (prefers_safetensors and _PYTORCH_SUFFIXES.isdisjoint(suffixes)):
         try:
             return _container.write(f, *_structure.flatten(obj))
         except _structure.Unstorable:

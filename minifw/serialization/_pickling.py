@@ -57,6 +57,8 @@ class _Pickler(pickle._Pickler):  # the one written in Python, since it can writ
         self.keys: dict[tuple[Storage, dtypes.dtype], str] = {}
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        if isinstance(obj, str) and type(obj).__module__.startswith("minifw."):
+            obj = str(obj)  # such as `torch.__version__`, whose class no loader would allow
         name = _Name(obj.name) if isinstance(obj, dtypes.dtype) else obj
         if type(name) is _Name:
             self._file.write(name.opcode)

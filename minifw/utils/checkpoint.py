@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from minifw import nn
 from minifw._tensor import Tensor
-from minifw.compiler.backward import exits_of, records_behind
+from minifw.compiler.backward import CompiledBackward, exits_of, records_behind
 from minifw.compiler.trees import Structure, flatten, unflatten
 from minifw.core.backend import Backend
 from minifw.core.engine import run_backward
-from minifw.core.generator import Generator
+from minifw.core.generator import Generator, default_generator
+from minifw.core.layout import Layout
 from minifw.core.missing import module_getattr
 from minifw.core.state import Mode, state
-from minifw.core.tape import Gradients, Record, Saved, next_sequence
+from minifw.core.tape import Edge, Gradients, Record, Saved, next_sequence
 from minifw.ops.conversion import FRESH_COPY
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
@@ -23,8 +26,49 @@ __getattr__ = module_getattr(__name__)
 
 CHANGED = (
     "checkpoint: the function did other work in backward than in forward. It must depend only on "
-    "its arguments, the weights and minifw's random numbers."
+    "its arguments and on weights, modes and variables that stay the same until then."
 )
+
+
+class Draws:
+    """Repeats the first run's random numbers.
+
+    Eager mode winds the default generator back. A trace has no position to go back to, since each
+    replay gets a new key, so there the draws themselves are kept.
+    """
+
+    def __init__(self) -> None:
+        self.keys: list[Saved] = []
+        self._numbers: list[int] = []
+        is_eager = state.tracer is None and state.draw is None
+        self._position = vars(default_generator).copy() if is_eager else None
+
+    def noted(self) -> Mode:
+        outer = state.draw or Generator._draw_anew
+
+        def draw(generator: Generator, backend: Backend) -> tuple[Tensor, int]:
+            key, number = outer(generator, backend)
+            self.keys.append(Saved(key))
+            self._numbers.append(number)
+            return key, number
+
+        return Mode() if self._position else Mode(draw=draw)
+
+    @contextlib.contextmanager
+    def repeated(self, keys: Iterator[Tensor]) -> Iterator[None]:
+        draws, now = zip(keys, self._numbers, strict=True), vars(default_generator).copy()
+
+        def draw(generator: Generator, backend: Backend) -> tuple[Tensor, int]:
+            if (same := next(draws, None)) is None:
+                raise RuntimeError(CHANGED)
+            return same
+
+        vars(default_generator).update(self._position or now)
+        try:
+            with Mode(draw=None if self._position else draw):
+                yield
+        finally:
+            vars(default_generator).update(now)
 
 
 class Call(NamedTuple):
@@ -32,45 +76,73 @@ class Call(NamedTuple):
 
     structure: Structure
     leaves: list[Any]  # with `Tensor` in each tensor's place
-    autocast: Mapping[str, Any]
-    call_numbers: list[int]  # of its random draws, whose keys are saved after the arguments
-    outputs: list[int]  # which of the result's leaves have history
+    modes: Mapping[str, Any]
+
+
+class Outline(NamedTuple):
+    """Enough of a run's history to tell whether another run did the same."""
+
+    exits: frozenset[Edge]
+    steps: list[tuple[str, int]]  # each record's name and count of inputs with history
+    is_traced: bool | None  # a trace has other records than eager mode; None if it is mixed
+
+    @staticmethod
+    def of(records: Sequence[Record], start: int) -> Outline:
+        steps = [(record.name(), sum(map(bool, record.edges))) for record in records]
+        is_mixed = CompiledBackward in map(type, records)
+        is_traced = None if is_mixed else state.tracer is not None
+        return Outline(frozenset(exits_of(records, start)), steps, is_traced)
 
 
 class Checkpoint(Record):
-    """Stands for all the history that the function made. Its edges are where that history ended."""
+    """Stands for the history that the function made, except the part that something still holds.
 
-    __slots__ = ("ctx", "function")
+    Its edges lead to that part, whose hooks and other users thus see whole gradients, and to where
+    the function's history began.
+    """
+
+    __slots__ = ("ctx", "draws", "function", "held", "outline", "outputs", "start")
     function: Callable[..., Any]
     ctx: Call
+    draws: Draws
+    outputs: list[int]  # which of the result's leaves it makes
+    start: int  # the sequence number from which records were the function's
+    outline: Outline
+    held: dict[Record, int]  # with their positions in the outline
 
-    def _outputs_again(self) -> list[Tensor]:
+    def _run_again(self) -> list[Any]:
         call, saved = self.ctx, iter(self.unpack().values())
         leaves = [_apart(next(saved)) if leaf is Tensor else leaf for leaf in call.leaves]
         args, kwargs = unflatten(call.structure, iter(leaves))
-        draws = zip(saved, call.call_numbers, strict=True)
-
-        def same_draw(generator: Generator, backend: Backend) -> tuple[Tensor, int]:
-            if (draw := next(draws, None)) is None:
-                raise RuntimeError(CHANGED)
-            return draw
-
         results: list[Any] = []
-        with Mode(grad_enabled=True, autocast=call.autocast, draw=same_draw):
+        with Mode(grad_enabled=True, **call.modes), self.draws.repeated(saved):
             flatten(self.function(*args, **kwargs), results)
-        if _with_history(results) != call.outputs or next(draws, None) is not None:
+        return results
+
+    def _counterparts(self, results: Sequence[Any]) -> dict[Record, Record]:
+        """The second run's records for those that are held."""
+        records = records_behind(list(_made(results, self.start).values()), self.start)
+        first, second = self.outline, Outline.of(records, self.start)
+        are_alike = first.is_traced is second.is_traced is not None
+        if first.exits != second.exits or (
+            (are_alike or self.held) and first.steps != second.steps
+        ):
             raise RuntimeError(CHANGED)
-        return [results[index] for index in call.outputs]
+        return {record: records[position] for record, position in self.held.items()}
 
     def backward(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
-        pairs = zip(self._outputs_again(), grads, strict=True)
-        roots: list[Any] = [(x._current_edge(), grad) for x, grad in pairs if grad is not None]
-        exits: Sequence[Any] = self.edges
-        wanted = {edge for edge, need in zip(exits, needs, strict=True) if need}
-        keeps = state.grad_enabled
-        stop = {record for record, _ in exits}
-        found = run_backward(roots, wanted, retain_graph=keeps, create_graph=keeps, stop=stop)
-        return [found.get(edge) for edge in exits]
+        results = self._run_again()
+        counterparts, edges = self._counterparts(results), filter(None, self.edges)
+        ends = [(counterparts.get(record, record), output) for record, output in edges]
+        pairs = zip(self.outputs, grads, strict=True)
+        found = run_backward(
+            [(results[index]._edge, grad) for index, grad in pairs if grad is not None],
+            {edge for edge, need in zip(ends, needs, strict=True) if need},
+            retain_graph=state.grad_enabled,
+            create_graph=state.grad_enabled,
+            stop={record for record, _ in ends},
+        )
+        return [found.get(edge) for edge in ends]
 
 
 def _apart(tensor: Tensor) -> Tensor:
@@ -80,8 +152,58 @@ def _apart(tensor: Tensor) -> Tensor:
     return FRESH_COPY(tensor._alias(), layout=tensor._layout.like())._alias(tensor._edge)
 
 
-def _with_history(leaves: Sequence[Any]) -> list[int]:
-    return [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+def _made(leaves: Sequence[Any], start: int) -> dict[int, Edge]:
+    """The history of each result to which the function gave one."""
+    edges = ((i, x._current_edge()) for i, x in enumerate(leaves) if isinstance(x, Tensor))
+    return {index: edge for index, edge in edges if edge and edge[0].sequence > start}
+
+
+class _Link(NamedTuple):
+    """An edge that does not keep the function's history alive."""
+
+    user: weakref.ref[Record] | None  # None for a result
+    record: weakref.ref[Record]
+    output: int
+    layout: Layout
+
+
+def _cut(record: Checkpoint, results: Sequence[Any]) -> tuple[list[_Link], list[Any], list[Record]]:
+    """Give the results `record` as their history. Return the old history's links, its records as
+    weak references, and those of them that must live on for their hooks.
+    """
+    made = _made(results, record.start)
+    records = records_behind(list(made.values()), record.start)
+    record.outline = Outline.of(records, record.start)
+    links = [
+        _Link(weakref.ref(user), weakref.ref(edge[0]), edge[1], layout)
+        for user in records
+        for edge, layout in zip(user.edges, user.layouts, strict=True)
+        if edge is not None
+    ]
+    # A result that another depends on keeps its history, so that its gradient arrives whole.
+    inner = {edge for user in records for edge in user.edges}
+    firsts = {id(results[i]): i for i, edge in reversed(made.items()) if edge not in inner}
+    record.outputs = [i for i in firsts.values() if not made[i][0].hooks]
+    record.output_count = len(record.outputs)
+    for output, index in enumerate(record.outputs):
+        tensor, (last, own_output) = results[index], made[index]
+        links.append(_Link(None, weakref.ref(last), own_output, tensor._layout))
+        if tensor._base is not None:  # no longer a view, so a write must not reach what it viewed
+            tensor._become(tensor.detach().clone())
+        tensor._edge = record, output
+    return links, list(map(weakref.ref, records)), [each for each in records if each.hooks]
+
+
+def _take_over(record: Checkpoint, results: Sequence[Any]) -> None:
+    links, records, _hooked = _cut(record, results)
+    record.held = {held: position for position, each in enumerate(records) if (held := each())}
+    ends = {
+        (end, link.output): link.layout
+        for link in links
+        if (end := link.record()) and not (link.user and link.user())
+    }
+    record.edges, record.layouts = list(ends), list(ends.values())
+    record.sequence = next_sequence()
 
 
 def checkpoint(
@@ -89,47 +211,32 @@ def checkpoint(
     *args: Any,
     use_reentrant: bool | None = None,
     preserve_rng_state: bool = True,
+    determinism_check: str = "default",
+    debug: bool = False,
     **kwargs: Any,
 ) -> Any:
     """`function(*args, **kwargs)`, whose inner values are computed again in backward, not kept.
 
-    The second run draws the same random numbers, under the same autocast. It always acts as
-    PyTorch's does with `use_reentrant=False` and `preserve_rng_state=True`.
+    The second run draws the same random numbers, under the same autocast. An inner value that is
+    still held, or has a hook, keeps its history. The four options change nothing.
     """
     if not state.grad_enabled:
         return function(*args, **kwargs)
     leaves: list[Any] = []
     structure = flatten((args, kwargs), leaves)
     saved = [Saved(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-    call_numbers, outer_draw = [], state.draw or Generator._draw_anew
-
-    def noted_draw(generator: Generator, backend: Backend) -> tuple[Tensor, int]:
-        key, number = outer_draw(generator, backend)
-        saved.append(Saved(key))
-        call_numbers.append(number)
-        return key, number
-
-    start = next_sequence()
+    places = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    modes = {"autocast": state.autocast, "default_devices": state.default_devices}
+    record = Checkpoint((), ())
+    record.function, record.ctx, record.draws = function, Call(structure, places, modes), Draws()
+    record.start = record.sequence
     results: list[Any] = []
-    with Mode(draw=noted_draw):
-        shape = flatten(function(*args, **kwargs), results)
-    outputs = _with_history(results)
-    made = [index for index in outputs if results[index]._edge[0].sequence > start]
-    if made:
-        exits = exits_of(records_behind([results[index]._edge for index in made], start), start)
-        record = Checkpoint(list(exits), list(exits.values()), len(outputs))
-        places = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        record.function, record.saved = function, dict(enumerate(saved))
-        record.ctx = Call(structure, places, state.autocast, call_numbers, outputs)
-        for output, index in enumerate(outputs):
-            if index in made:
-                results[index] = _own(results[index])._alias((record, output))
-    return unflatten(shape, iter(results))
-
-
-def _own(result: Tensor) -> Tensor:
-    """The tape will not know it for a view, so a later write must not reach what it viewed."""
-    return result if result._base is None else result.detach().clone()
+    with record.draws.noted():
+        result = function(*args, **kwargs)
+    flatten(result, results)
+    record.saved = dict(enumerate(saved + record.draws.keys))
+    _take_over(record, results)
+    return result
 
 
 def checkpoint_sequential(

@@ -112,3 +112,59 @@ def test_sequential():
     model, x = blocks("cpu", 5).eval(), minifw.randn(2, 8, requires_grad=True)
     found = grad(checkpoint_sequential(model, 2, x, use_reentrant=False).sum(), x)
     assert minifw.equal(*found, *grad(model(x).sum(), x))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_module_inside_draws_the_same_mask(in_place):
+    dropout = nn.Dropout()
+    compiled = dropout if in_place else minifw.compile(dropout)
+    if in_place:
+        dropout.compile()
+    for _ in range(3):
+        x = minifw.ones(64, requires_grad=True)
+        y = checkpoint(compiled, x)
+        assert minifw.equal(y, *grad(y.sum(), x))
+
+
+def test_a_variable_or_mode_that_changed_is_an_error():
+    layers, x = [nn.Linear(2, 2) for _ in range(2)], minifw.ones(3, 2)
+    for layer in layers:
+        x = checkpoint(lambda x: layer(x), x)  # noqa: B023 - the mistake under test
+    with pytest.raises(RuntimeError, match="other work in backward"):
+        x.sum().backward()
+    y = checkpoint(layers[0], minifw.ones(2, requires_grad=True))
+    layers[0].requires_grad_(False)
+    with pytest.raises(RuntimeError, match="other work in backward"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_inner_values_that_are_held_get_their_whole_gradients(compiled):
+    def gradients(x, wrap):
+        held, seen = [], []
+
+        def function(x):
+            a = x.sin()
+            b = (a * 2).exp()
+            b.register_hook(lambda g: g * 3)
+            held.append(a)
+            c = b.cos()
+            return c, (c * c + a).tanh().T, None
+
+        c, d, _ = wrap(function, x)
+        a = held[0]
+        a.register_hook(seen.append)
+        return *grad((c + d).sum() + a.prod(), [x, a, c]), *seen
+
+    x = minifw.randn(2, 2, requires_grad=True)
+    found = minifw.compile(gradients, fullgraph=True, disable=not compiled)(x, checkpoint)
+    minifw.testing.assert_close(found, gradients(x, plain))
+
+
+def test_an_output_that_a_hook_keeps_is_the_one_that_is_returned():
+    layer, outputs = nn.Linear(2, 2), []
+    layer.register_forward_hook(lambda module, args, output: outputs.append(output))
+    y = checkpoint(layer, minifw.ones(2))
+    outputs[0].retain_grad()
+    (y * 3).sum().backward()
+    assert y.grad_fn.held == {} and outputs[0].grad.tolist() == layer.bias.grad.tolist() == [3, 3]

@@ -43,7 +43,7 @@ def test_a_script_starts_and_fails_as_under_python(run):
 
 def test_torch_is_minifw_here_and_in_workers_but_not_in_other_programs(run):
     result = run("""
-import multiprocessing, subprocess, sys
+import torch.multiprocessing as multiprocessing, subprocess, sys
 import torch, torch.nn.functional as F, torch.backends.cudnn as cudnn, torch.onnx
 import torch._inductor.config as config
 from torch.nn.parallel import DistributedDataParallel
@@ -57,7 +57,8 @@ if __name__ == "__main__":
     import minifw
     config.coordinate_descent_tuning = torch._dynamo.config.suppress_errors = True
     assert F is minifw.nn.functional and Linear is torch.nn.Linear is minifw.nn.Linear
-    assert torch.__version__ >= "2.0" and F.__name__ == "minifw.nn.functional"
+    config.triton.unique_kernel_names = True
+    assert (2, 4) < torch.__version__ >= "2.2" and F.__name__ == "minifw.nn.functional"
     for method in "fork", "spawn", "forkserver":
         with multiprocessing.get_context(method).Pool(1) as pool:
             print(*pool.map(owner, [0]))
@@ -69,10 +70,24 @@ if __name__ == "__main__":
     assert result.returncode == 3
 
 
+USES_TRANSFORMERS = """
+import tokenizers, torch, transformers
+words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="a")
+ids = tokenizer(["b a", "b"], padding=True, return_tensors="pt").to("cpu").input_ids
+assert isinstance(ids, torch.Tensor) and tokenizer.batch_decode(ids) == ["b a"] * 2
+transformers.set_seed(3)
+assert torch.initial_seed() == 3
+transformers.GPT2LMHeadModel.from_pretrained("folder")
+"""
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("from transformers import GPT2LMHeadModel as M; M.from_pretrained('gpt2')", "GPT2.from_"),
+        (USES_TRANSFORMERS, "GPT2.from_pretrained"),
+        ("from safetensors.torch import load_file", "torch.load"),
         ("import torch.utils.cpp_extension", "minifw.extension.Kernel"),
         ("import torchvision", "minifw.models.ResNet"),
         ("import compiled", "compiled (minifw, which stands in for PyTorch, lacks torch._C.)"),
@@ -103,3 +118,18 @@ def test_it_is_too_late_once_pytorch_is_imported():
     with pytest.raises(RuntimeError, match="imported already"):
         minifw.as_torch()
     assert sys.modules["torch"] is torch
+
+
+def test_a_module_runs_and_saves_for_pytorch(run, tmp_path):
+    import torch
+
+    (tmp_path / "lightning.py").write_text(
+        "import sys, torch\ntorch.save([sys.argv[1:], __name__, torch.__version__], 'checkpoint')"
+    )
+    result = run("", command=("-m", "minifw", "run", "-m", "lightning"))
+    assert result.returncode == 0, result.stderr
+    assert torch.load(tmp_path / "checkpoint") == [
+        ["my dir/script.py"],
+        "__main__",
+        "2.13.0+minifw",
+    ]

@@ -50,4 +50,4 @@ def test_a_copy_continues_from_the_same_place(duplicate, device):
 
 def test_a_foreign_state_is_refused():
     with pytest.raises(RuntimeError, match="16 bytes"):
-        minifw.set_rng_state(minifw.zeros(5056, dtype=minifw.uint8))
+        minifw.set_rng_state(minifw.zeros(100, dtype=minifw.uint8))

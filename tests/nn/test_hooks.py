@@ -119,3 +119,44 @@ def test_parameter_containers():
     sizes = {name: len(p) for name, p in model.named_parameters()}
     assert list(sizes.items()) == [("list.0", 1), ("list.1", 2), ("dict.a", 4), ("dict.b", 3)]
     assert model.list[-1].requires_grad and model.dict["a"] is model.dict.a and "b" in model.dict
+
+
+def test_a_childs_own_state_methods_are_used():
+    def scenario(fw):
+        class Child(fw.nn.Linear):
+            note, moves = "new", 0
+
+            def get_extra_state(self):
+                return self.note
+
+            def set_extra_state(self, state):
+                self.note = state
+
+            def _save_to_state_dict(self, destination, prefix, keep_vars):
+                super()._save_to_state_dict(destination, prefix, keep_vars)
+                destination[f"{prefix}weight"] = self.weight.detach().T
+
+            def _load_from_state_dict(self, state, prefix, *rest):
+                state[f"{prefix}weight"] = state[f"{prefix}weight"].T
+                super()._load_from_state_dict(state, prefix, *rest)
+                self.total = self.weight.sum().item()
+
+            def _apply(self, fn):
+                self.moves += 1
+                return super()._apply(fn)
+
+        source, model = (fw.nn.Sequential(Child(3, 2, bias=False)) for _ in range(2))
+        source[0].weight.data, source[0].note = fw.arange(6.0).view(2, 3), "saved"
+        state = source.state_dict()
+        model.double().load_state_dict(state)
+        child = model[0]
+        return list(state), child.weight.tolist(), child.note, child.total, child.moves
+
+    both(scenario)
+
+
+def test_assign_unties_weights_that_differ():
+    model = nn.Sequential(doubler(minifw), doubler(minifw))
+    model[1].weight = model[0].weight
+    model.load_state_dict({"0.weight": minifw.eye(2), "1.weight": minifw.ones(2, 2)}, assign=True)
+    assert [layer.weight.sum().item() for layer in minifw.compile(model)] == [2, 4]

@@ -97,6 +97,9 @@ def test_a_script_can_ask_for_every_accelerator():
     assert has_gpu or not minifw.cuda.is_bf16_supported()
     others = minifw.backends.mps, minifw.mps, minifw.xpu
     assert not any(other.is_available() for other in others)
+    before = minifw.get_rng_state()
+    minifw.cuda.manual_seed(5)
+    assert has_gpu or (before.equal(minifw.get_rng_state()) and not minifw.cuda.memory_allocated())
     with minifw.cuda.nvtx.range("harmless without a GPU"):
         assert minifw.ones(1).pin_memory().is_pinned() or not has_gpu
 
@@ -111,6 +114,7 @@ def test_set_device_chooses_what_cuda_means(cuda):
 def test_every_way_to_seed_reaches_the_one_generator():
     draws = []
     for seed in (minifw.random.manual_seed, minifw.cuda.manual_seed, minifw.cuda.manual_seed_all):
+        minifw.manual_seed(0 if minifw.cuda.is_available() else 7)
         seed(7)
         with minifw.random.fork_rng():
             draws.append(minifw.rand(3).tolist())
@@ -168,3 +172,30 @@ def test_the_older_names_of_mixed_precision(cuda):
     with minifw.cuda.amp.autocast():
         assert (x @ x).dtype is minifw.float16
     assert scaler.scale(x.mean()).item() == (4 if minifw.cuda.is_available() else 1)
+
+
+def test_pytorchs_generator_state_serves_as_a_seed():
+    import torch
+
+    state, draws = minifw.from_dlpack(torch.get_rng_state()), []
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="only serves as a seed"):
+            minifw.set_rng_state(state)
+        draws.append(minifw.rand(2).tolist())
+    assert draws[0] == draws[1]
+
+
+def test_python_types_name_dtypes_and_old_spellings_work():
+    assert [minifw.zeros(1, dtype=x).dtype for x in (bool, int, float)] == [
+        minifw.bool,
+        minifw.int64,
+        minifw.float64,
+    ]
+    assert minifw.tensor([1], dtype=float).dtype is minifw.float64
+    x = minifw.autograd.Variable(minifw.arange(end=3.0), requires_grad=True)
+    assert minifw.autograd.grad(x.square().sum(), x, only_inputs=True)[0].tolist() == [0, 2, 4]
+    assert minifw.is_floating_point(x) and x.dtype is minifw.get_default_dtype()
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        assert F.scaled_dot_product_attention(*minifw.ones(3, 1, 2, 4)).mean() == 1
+    with pytest.raises(TypeError, match="never call"):
+        type("Logged", (minifw.Tensor,), {"__torch_function__": print})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from minifw._tensor import Tensor
 from minifw.compiler.function import CompiledFunction, compile_function
@@ -15,16 +15,12 @@ from minifw.core.layout import MemoryFormat
 from minifw.core.missing import missing_name
 from minifw.core.modes import no_grad
 from minifw.nn.modules.hooks import Hook, HookHandle, call_with_hooks, of_kind
+from minifw.nn.modules.loading import EXTRA_STATE, IncompatibleKeys, Loading
 from minifw.nn.parameter import Parameter
 from minifw.ops.conversion import destination
 from minifw.ops.creation import empty_like
 
 _REGISTRIES = {"_parameters": Parameter, "_buffers": Tensor, "_modules": None}
-
-
-class IncompatibleKeys(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -50,6 +46,7 @@ class Module:
     _unsaved_buffers: set[str]
     _hooks: tuple[Hook, ...] = ()
     _compiled_call: Any = None
+    _may_be_missing: tuple[str, ...] = ()  # entries that older state dicts lack
 
     def __init__(self) -> None:
         vars(self).update(
@@ -302,6 +299,7 @@ class Module:
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"Module.to takes floating point dtypes only, not {dtype}.")
 
+        @functools.cache  # so that ties survive
         def converted(tensor: Tensor) -> Tensor:
             element = dtype if tensor.is_floating_point() else None
             order = memory_format if tensor.ndim == 4 else None
@@ -311,19 +309,20 @@ class Module:
 
     def to_empty(self, *, device: DeviceLike | None, recurse: bool = True) -> Self:
         """Give every tensor unwritten memory on a device, as a module built on `meta` needs."""
-        return self._apply(lambda tensor: empty_like(tensor, device=device), recurse)
+        emptied = functools.cache(functools.partial(empty_like, device=device))
+        return self._apply(emptied) if recurse else self._apply(emptied, recurse)
 
     @no_grad()
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Replace the values of every parameter, gradient and buffer. Ties survive."""
-        for parameter in self.parameters(recurse):
+        """Replace the values of every parameter, gradient and buffer."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        for parameter in self.parameters(recurse=False):
             parameter.data = fn(parameter)
             if parameter.grad is not None:
                 parameter.grad = fn(parameter.grad)
-        moved = {buffer: fn(buffer) for buffer in self.buffers(recurse)}
-        for module in self.modules() if recurse else [self]:
-            for name, buffer in module._buffers.items():
-                module._buffers[name] = None if buffer is None else moved[buffer]
+        for name, buffer in self._buffers.items():
+            self._buffers[name] = None if buffer is None else fn(buffer)
         return self
 
     def cpu(self) -> Self:
@@ -346,60 +345,59 @@ class Module:
 
     # State
 
-    def _saved_entries(self) -> Iterator[tuple[str, Module, str, Tensor]]:
-        for path, module in self.named_modules(remove_duplicate=False):
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is not None and name not in module._unsaved_buffers:
-                    yield _joined(path, name), module, name, tensor
-
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
-        """Parameters and persistent buffers by name, sharing their memory."""
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        members = {**self._parameters, **self._buffers}.items()
         return {
-            prefix + key: tensor if keep_vars else tensor.detach()
-            for key, _, _, tensor in self._saved_entries()
+            name: x for name, x in members if x is not None and name not in self._unsaved_buffers
         }
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        for name, tensor in self._saved_tensors().items():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        if hasattr(type(self), "get_extra_state"):
+            destination[prefix + EXTRA_STATE] = self.get_extra_state()
+
+    def state_dict(
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """Parameters and persistent buffers by name, sharing their memory."""
+        destination = {} if destination is None else destination
+        self._save_to_state_dict(destination, prefix, keep_vars)
+        for name, child in self._modules.items():
+            if child is not None:
+                own = f"{prefix}{name}."
+                child.state_dict(destination=destination, prefix=own, keep_vars=keep_vars)
+        return destination
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """This module's own share of `load_state_dict`. A subclass may extend it."""
+        lists = missing_keys, unexpected_keys, error_msgs
+        for hook in of_kind(self, "load"):
+            hook.function(self, state_dict, prefix, local_metadata, strict, *lists)
+        local_metadata["loading"].take(self, state_dict, prefix, missing_keys, error_msgs)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy values in, or with `assign` take the tensors. An error changes nothing."""
-        given = {key.replace("_orig_mod.", ""): value for key, value in state_dict.items()}
-        problems: list[str] = []
-        for path, module in self.named_modules(remove_duplicate=False):
-            for hook in of_kind(module, "load"):
-                hook.function(module, given, path and f"{path}.", {}, strict, [], [], problems)
-        own = {key: rest for key, *rest in self._saved_entries()}
-        keys = IncompatibleKeys(
-            [key for key in own if key not in given], [key for key in given if key not in own]
-        )
-        problems += [
-            f"{label} key(s) in state_dict: {', '.join(map(repr, names))}."
-            for label, names in zip(("Missing", "Unexpected"), keys, strict=True)
-            if strict and names
-        ]
-        pairs: list[Any] = [(key, given[key], *own[key]) for key in own if key in given]
-        for key, value, _, _, tensor in pairs:
-            if not isinstance(value, Tensor):
-                problems.append(f"{key} is a {type(value).__name__}, not a Tensor.")
-            elif value.shape != tensor.shape:
-                problems.append(
-                    f"size mismatch for {key}: the checkpoint has {tuple(value.shape)}, "
-                    f"the model {tuple(tensor.shape)}."
-                )
-            elif tensor.is_meta and not (assign or value.is_meta):
-                problems.append(f"{key} is on meta, which holds no values. Pass assign=True.")
-        if problems:
-            heading = f"Error(s) in loading state_dict for {type(self).__name__}:"
-            raise RuntimeError("\n\t".join([heading, *problems]))
-        replaced: dict[Tensor, Tensor] = {}
-        for _, value, module, name, tensor in pairs:
-            if assign:
-                is_parameter = isinstance(tensor, Parameter)
-                new = Parameter(value, tensor.requires_grad) if is_parameter else value
-                setattr(module, name, replaced.setdefault(tensor, new))
-            else:
-                tensor.detach().copy_(value.detach())
-        return keys
+        """Copy values in, or with `assign` take the tensors.
+
+        An error changes nothing, unless a module extends `_load_from_state_dict`.
+        """
+        modules = list(self.named_modules(remove_duplicate=False))
+        usual = Module._load_from_state_dict
+        may_wait = all(type(module)._load_from_state_dict is usual for _, module in modules)
+        return Loading(assign, may_wait).run(modules, state_dict, strict)
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows."""

@@ -12,6 +12,7 @@ from minifw.utils.data.dataset import (
     TensorDataset,
     random_split,
 )
+from minifw.utils.data.distributed import DistributedSampler
 from minifw.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
@@ -26,6 +27,7 @@ __all__ = [
     "ConcatDataset",
     "DataLoader",
     "Dataset",
+    "DistributedSampler",
     "IterableDataset",
     "RandomSampler",
     "Sampler",

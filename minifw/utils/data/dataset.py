@@ -62,6 +62,12 @@ class Subset(Dataset[Sample]):
             return self.dataset[[self.indices[each] for each in index]]
         return self.dataset[self.indices[index]]
 
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        fetch_all = getattr(self.dataset, "__getitems__", None)
+        if fetch_all is None or type(self).__getitem__ is not Subset.__getitem__:
+            return [self[index] for index in indices]
+        return fetch_all([self.indices[index] for index in indices])
+
     def __len__(self) -> int:
         return len(self.indices)
 

@@ -140,7 +140,7 @@ VIEWS = [
     entry("Tensor.data", Sample(t(3, 4)), call=lambda x: x.data),
 ]
 
-CASTS = ("bool", "int", "long", "half", "bfloat16", "float", "double")
+CASTS = ("bool", "byte", "short", "int", "long", "half", "bfloat16", "float", "double")
 CONVERSIONS = [
     entry("clone", Sample(t(3, 8)), dtypes=ALL),
     entry("Tensor.contiguous", Sample(t(3, 8))),
