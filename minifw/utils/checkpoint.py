@@ -79,16 +79,22 @@ class Call(NamedTuple):
     modes: Mapping[str, Any]
 
 
+def _step(record: Record) -> tuple[Any, ...]:
+    """Its name, which of its inputs have history, and its switches, such as `training`."""
+    switches = (value for value in (record.saved or {}).values() if type(value) in (bool, str))
+    return record.name(), *map(bool, record.edges), *switches
+
+
 class Outline(NamedTuple):
     """Enough of a run's history to tell whether another run did the same."""
 
     exits: frozenset[Edge]
-    steps: list[tuple[str, int]]  # each record's name and count of inputs with history
+    steps: list[tuple[Any, ...]]  # see `_step`
     is_traced: bool | None  # a trace has other records than eager mode; None if it is mixed
 
     @staticmethod
     def of(records: Sequence[Record], start: int) -> Outline:
-        steps = [(record.name(), sum(map(bool, record.edges))) for record in records]
+        steps = list(map(_step, records))
         is_mixed = CompiledBackward in map(type, records)
         is_traced = None if is_mixed else state.tracer is not None
         return Outline(frozenset(exits_of(records, start)), steps, is_traced)

@@ -132,6 +132,11 @@ def test_a_variable_or_mode_that_changed_is_an_error():
         x = checkpoint(lambda x: layer(x), x)  # noqa: B023 - the mistake under test
     with pytest.raises(RuntimeError, match="other work in backward"):
         x.sum().backward()
+    norm = nn.BatchNorm1d(2)
+    y = checkpoint(norm, minifw.randn(3, 2))
+    norm.eval()
+    with pytest.raises(RuntimeError, match="other work in backward"):
+        y.sum().backward()
     y = checkpoint(layers[0], minifw.ones(2, requires_grad=True))
     layers[0].requires_grad_(False)
     with pytest.raises(RuntimeError, match="other work in backward"):
