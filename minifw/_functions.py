@@ -6,12 +6,15 @@ from minifw.ops.arithmetic import (
     add,
     addcdiv,
     addcmul,
+    atan2,
     clamp,
     clamp_max,
     clamp_min,
     div,
     floor_divide,
+    fmod,
     lerp,
+    logaddexp,
     maximum,
     minimum,
     mul,
@@ -20,13 +23,15 @@ from minifw.ops.arithmetic import (
     square,
     sub,
 )
-from minifw.ops.arranging import diag, hstack, meshgrid, tile, vstack
+from minifw.ops.arranging import diag, hstack, meshgrid, rot90, tile, vstack
 from minifw.ops.choosing import multinomial, randperm
 from minifw.ops.comparison import (
     allclose,
     bitwise_and,
+    bitwise_left_shift,
     bitwise_not,
     bitwise_or,
+    bitwise_right_shift,
     bitwise_xor,
     eq,
     equal,
@@ -64,10 +69,12 @@ from minifw.ops.creation import (
 from minifw.ops.distributions import bernoulli, normal, randint_like
 from minifw.ops.einsum import einsum
 from minifw.ops.gathering import gather, index_select, scatter, scatter_add
+from minifw.ops.indexing import index_put
 from minifw.ops.joining import cat, flip, repeat_interleave, roll, stack, tril, triu
 from minifw.ops.limits import finfo, iinfo, nan_to_num
 from minifw.ops.logical import logical_and, logical_not, logical_or, logical_xor
 from minifw.ops.matmul import addmm, baddbmm, bmm, dot, matmul, mm, outer
+from minifw.ops.meshes import index_remap, mesh_index, mesh_index_put
 from minifw.ops.random import (
     get_rng_state,
     initial_seed,
@@ -115,11 +122,15 @@ from minifw.ops.tensor_types import (
 )
 from minifw.ops.unary import (
     abs,
+    acos,
     angle,
+    asin,
     ceil,
     conj,
     cos,
     erf,
+    erfc,
+    erfinv,
     exp,
     expm1,
     floor,
@@ -176,6 +187,7 @@ __all__ = [
     "LongTensor",
     "ShortTensor",
     "abs",
+    "acos",
     "add",
     "addcdiv",
     "addcmul",
@@ -192,12 +204,16 @@ __all__ = [
     "argsort",
     "as_strided",
     "as_tensor",
+    "asin",
+    "atan2",
     "baddbmm",
     "bernoulli",
     "bincount",
     "bitwise_and",
+    "bitwise_left_shift",
     "bitwise_not",
     "bitwise_or",
+    "bitwise_right_shift",
     "bitwise_xor",
     "bmm",
     "cat",
@@ -225,6 +241,8 @@ __all__ = [
     "eq",
     "equal",
     "erf",
+    "erfc",
+    "erfinv",
     "exp",
     "expm1",
     "eye",
@@ -233,6 +251,7 @@ __all__ = [
     "flip",
     "floor",
     "floor_divide",
+    "fmod",
     "from_numpy",
     "full",
     "full_like",
@@ -247,6 +266,8 @@ __all__ = [
     "index_add",
     "index_copy",
     "index_fill",
+    "index_put",
+    "index_remap",
     "index_select",
     "initial_seed",
     "is_complex",
@@ -263,6 +284,7 @@ __all__ = [
     "log2",
     "log10",
     "log_softmax",
+    "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -276,6 +298,8 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "mesh_index",
+    "mesh_index_put",
     "meshgrid",
     "min",
     "minimum",
@@ -313,6 +337,7 @@ __all__ = [
     "repeat_interleave",
     "reshape",
     "roll",
+    "rot90",
     "round",
     "rsqrt",
     "scatter",

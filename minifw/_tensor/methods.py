@@ -76,6 +76,10 @@ class OpMethods:
     __and__ = __rand__ = _operator(comparison.BITWISE_AND)
     __or__ = __ror__ = _operator(comparison.BITWISE_OR)
     __xor__ = __rxor__ = _operator(comparison.BITWISE_XOR)
+    __lshift__ = _operator(comparison.LEFT_SHIFT)
+    __rlshift__ = _operator(comparison.LEFT_SHIFT, reflected=True)
+    __rshift__ = _operator(comparison.RIGHT_SHIFT)
+    __rrshift__ = _operator(comparison.RIGHT_SHIFT, reflected=True)
     __eq__ = _operator(comparison.EQ)  # type: ignore[assignment]
     __ne__ = _operator(comparison.NE)  # type: ignore[assignment]
     __lt__, __gt__ = _operator(comparison.LT), _operator(comparison.LT, reflected=True)
@@ -96,6 +100,8 @@ class OpMethods:
     __iand__ = writes.bitwise_and_
     __ior__ = writes.bitwise_or_
     __ixor__ = writes.bitwise_xor_
+    __ilshift__ = writes.bitwise_left_shift_
+    __irshift__ = writes.bitwise_right_shift_
 
     def __pos__(self) -> Tensor:
         return cast("Tensor", self)
@@ -146,12 +152,15 @@ class OpMethods:
     add = arithmetic.add
     addcdiv = arithmetic.addcdiv
     addcmul = arithmetic.addcmul
+    atan2 = arithmetic.atan2
     clamp = clip = arithmetic.clamp
     clamp_max = arithmetic.clamp_max
     clamp_min = arithmetic.clamp_min
     div = arithmetic.div
     floor_divide = arithmetic.floor_divide
+    fmod = arithmetic.fmod
     lerp = arithmetic.lerp
+    logaddexp = arithmetic.logaddexp
     maximum = arithmetic.maximum
     minimum = arithmetic.minimum
     mul = arithmetic.mul
@@ -161,11 +170,15 @@ class OpMethods:
     sub = arithmetic.sub
 
     abs = unary.abs
+    acos = unary.acos
     angle = unary.angle
+    asin = unary.asin
     ceil = unary.ceil
     conj = unary.conj
     cos = unary.cos
     erf = unary.erf
+    erfc = unary.erfc
+    erfinv = unary.erfinv
     exp = unary.exp
     expm1 = unary.expm1
     floor = unary.floor
@@ -194,8 +207,10 @@ class OpMethods:
 
     allclose = comparison.allclose
     bitwise_and = comparison.bitwise_and
+    bitwise_left_shift = comparison.bitwise_left_shift
     bitwise_not = comparison.bitwise_not
     bitwise_or = comparison.bitwise_or
+    bitwise_right_shift = comparison.bitwise_right_shift
     bitwise_xor = comparison.bitwise_xor
     eq = comparison.eq
     equal = comparison.equal
@@ -254,6 +269,7 @@ class OpMethods:
     triu_ = joining.triu_
 
     diag = arranging.diag
+    rot90 = arranging.rot90
     tile = arranging.tile
 
     gather = gathering.gather
@@ -269,6 +285,8 @@ class OpMethods:
     index_copy_ = selecting.index_copy_
     index_fill = selecting.index_fill
     index_fill_ = selecting.index_fill_
+    index_put = indexing.index_put
+    index_put_ = indexing.index_put_
     masked_select = selecting.masked_select
     take_along_dim = selecting.take_along_dim
 
@@ -289,6 +307,8 @@ class OpMethods:
     add_ = writes.add_
     addcdiv_ = writes.addcdiv_
     addcmul_ = writes.addcmul_
+    bitwise_left_shift_ = writes.bitwise_left_shift_
+    bitwise_right_shift_ = writes.bitwise_right_shift_
     ceil_ = writes.ceil_
     clamp_ = clip_ = writes.clamp_
     clamp_max_ = writes.clamp_max_
@@ -296,9 +316,11 @@ class OpMethods:
     copy_ = writes.copy_
     cos_ = writes.cos_
     div_ = writes.div_
+    erfinv_ = writes.erfinv_
     exp_ = writes.exp_
     fill_ = writes.fill_
     floor_ = writes.floor_
+    fmod_ = writes.fmod_
     lerp_ = writes.lerp_
     log1p_ = writes.log1p_
     log_ = writes.log_

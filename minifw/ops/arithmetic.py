@@ -58,6 +58,13 @@ def _exponent_gradient(grad: Tensor, x: TensorLike, y: Tensor, out: Tensor) -> T
     return where((base == 0) & (y >= 0), 0, grad * out * base.log())
 
 
+def _over_squared_length(side: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:
+    """At the origin, the gradient of the angle counts as zero."""
+    squared: Any = x * x + y * y
+    quotient: Tensor = side / squared.masked_fill(squared == 0, 1)
+    return quotient
+
+
 def _winner_gradient(grad: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
     return where(loses, 0, where(ties, grad / 2, grad))
 
@@ -128,6 +135,33 @@ REMAINDER = Elementwise(
     "x y",
     x=lambda grad: grad,
     y=lambda grad, x, y: -grad * (x // y),
+)
+FMOD = Elementwise(
+    "fmod",
+    _dividing(np.fmod),
+    "trunc_remainder(x, y)",
+    numeric,
+    "x y",
+    x=lambda grad: grad,
+    y=lambda grad, x, y: -grad * TRUNC_DIVIDE(x, y),
+)
+ATAN2 = Elementwise(
+    "atan2",
+    np.arctan2,
+    "atan2(y, x)",
+    floating,
+    "y x",
+    y=lambda grad, y, x: grad * _over_squared_length(x, x, y),
+    x=lambda grad, y, x: -grad * _over_squared_length(y, x, y),
+)
+LOGADDEXP = Elementwise(
+    "logaddexp",
+    np.logaddexp,
+    "logaddexp(x, y)",
+    floating,
+    "x y",
+    x=lambda grad, x, y: grad * (x - y).sigmoid(),
+    y=lambda grad, x, y: grad * (y - x).sigmoid(),
 )
 POW = Elementwise(
     "pow", _power, "power(x, y)", numeric, "x y", x=_base_gradient, y=_exponent_gradient
@@ -244,6 +278,21 @@ def floor_divide(input: Tensor, other: TensorLike) -> Tensor:
 
 def remainder(input: Tensor, other: TensorLike) -> Tensor:
     return REMAINDER(input, other)
+
+
+def fmod(input: Tensor, other: TensorLike) -> Tensor:
+    """The remainder that has the sign of `input`, as in C."""
+    return FMOD(input, other)
+
+
+def atan2(input: Tensor, other: Tensor) -> Tensor:
+    """The angle of the point (other, input), in [-pi, pi]."""
+    return ATAN2(input, other)
+
+
+def logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """`log(exp(input) + exp(other))`, without overflow."""
+    return LOGADDEXP(input, other)
 
 
 def pow(input: TensorLike, exponent: TensorLike) -> Tensor:

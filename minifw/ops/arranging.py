@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from minifw.core.layout import as_ints
+from minifw.core.layout import as_ints, check_dim
 from minifw.core.tensor_base import TensorBase
 from minifw.ops.gathering import spread
 from minifw.ops.joining import cat, check_list, repeat
@@ -45,6 +45,18 @@ def tile(input: Tensor, *counts: Any, dims: Sequence[int] = ()) -> Tensor:
     """`repeat`, where missing leading counts are 1."""
     given = as_ints(counts or dims)
     return repeat(input, (1,) * (input.ndim - len(given)) + given)
+
+
+def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    """A copy after `k` quarter turns, from the first of `dims` towards the second."""
+    plane = [check_dim("rot90", dim, input.ndim) for dim in dims] if input.ndim > 1 else []
+    if len(plane) != 2 or plane[0] == plane[1]:
+        raise RuntimeError(
+            f"rot90: dims {tuple(dims)} must be two different dimensions of {tuple(input.shape)}."
+        )
+    if k % 2:
+        return input.flip(plane[k % 4 == 1]).transpose(*plane)
+    return input.flip(plane) if k % 4 else input.clone()
 
 
 def _at_least(op: str, tensors: Sequence[Tensor], ndim: int) -> list[Tensor]:

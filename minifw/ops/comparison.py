@@ -17,6 +17,7 @@ from minifw.ops.elementwise import (
     as_operand,
     check_representable,
     integral,
+    numeric,
     predicate,
     promoted,
 )
@@ -42,6 +43,11 @@ def _filled(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
     return [x.dtype, dtypes.bool, x.dtype], x.dtype
 
 
+def _shifted(inputs: Sequence[Any]) -> tuple[Sequence[dtype], dtype]:
+    integral(inputs)
+    return numeric(inputs)
+
+
 EQ = Elementwise("eq", np.equal, "x == y", predicate, "x y", takes_complex=True)
 NE = Elementwise("ne", np.not_equal, "x != y", predicate, "x y", takes_complex=True)
 LT = Elementwise("lt", np.less, "x < y", predicate, "x y")
@@ -50,6 +56,10 @@ BITWISE_AND = Elementwise("bitwise_and", np.bitwise_and, "x & y", integral, "x y
 BITWISE_OR = Elementwise("bitwise_or", np.bitwise_or, "x | y", integral, "x y")
 BITWISE_XOR = Elementwise("bitwise_xor", np.bitwise_xor, "x ^ y", integral, "x y")
 BITWISE_NOT = Elementwise("bitwise_not", np.invert, "invert(x)", integral)
+LEFT_SHIFT = Elementwise("bitwise_left_shift", np.left_shift, "shift_left(x, y)", _shifted, "x y")
+RIGHT_SHIFT = Elementwise(
+    "bitwise_right_shift", np.right_shift, "shift_right(x, y)", _shifted, "x y"
+)
 WHERE = Elementwise(
     "where",
     np.where,
@@ -110,6 +120,16 @@ def bitwise_xor(input: Tensor, other: TensorLike) -> Tensor:
 
 def bitwise_not(input: Tensor) -> Tensor:
     return BITWISE_NOT(input)
+
+
+def bitwise_left_shift(input: TensorLike, other: TensorLike) -> Tensor:
+    """`input << other`. A count that is negative, or too large for the type, gives 0."""
+    return LEFT_SHIFT(input, other)
+
+
+def bitwise_right_shift(input: TensorLike, other: TensorLike) -> Tensor:
+    """`input >> other`, which keeps the sign."""
+    return RIGHT_SHIFT(input, other)
 
 
 def isnan(input: Tensor) -> Tensor:

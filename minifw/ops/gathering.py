@@ -16,6 +16,7 @@ from minifw.core.op import Op
 from minifw.core.tensor_base import TensorBase
 from minifw.ops.elementwise import TensorLike
 from minifw.ops.keywords import aliases, numpy_keywords
+from minifw.ops.writes import is_recorded, shares_memory
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -48,7 +49,7 @@ class Gather(Op):
 
 
 class ScatterInto(Op):
-    """x[i][index[i][j]] = (or +=) source[i][j] for dim 1, in place. `x` must be contiguous."""
+    """x[i][index[i][j]] = (or +=) source[i][j] for dim 1, in place."""
 
     checks_indices = takes_complex = True
 
@@ -58,15 +59,22 @@ class ScatterInto(Op):
     def reference(
         self, x: Array, index: Array, source: Array, *, dim: int, add: bool, caller: str
     ) -> None:
-        # NumPy's unbuffered add is fast only with one flat index.
-        places = np.ravel_multi_index(_coordinates(index, dim, x.shape[dim], caller), x.shape)
+        places = _coordinates(index, dim, x.shape[dim], caller)
+        if x.flags.c_contiguous:  # NumPy's unbuffered add is fast only with one flat index
+            places = (np.ravel_multi_index(places, x.shape).reshape(-1),)
+            x, source = x.reshape(-1), source.reshape(-1)
         if add:
-            np.add.at(x.reshape(-1), places.reshape(-1), source.reshape(-1))
+            np.add.at(x, places, source)
         else:
-            x.reshape(-1)[places] = source
+            x[places] = source
 
     def evaluate(self, signature: Signature) -> Callable[[list[Any], list[Array]], None]:
         return lambda inputs, outputs: self.reference(*inputs, **signature.settings)
+
+
+def _summed_as(element: dtypes.dtype) -> dtypes.dtype:
+    """A type that has atomic adds, and that does not drop small terms."""
+    return dtypes.widened(element) if element.is_differentiable else dtypes.int64
 
 
 class Scatter(Op):
@@ -82,9 +90,7 @@ class Scatter(Op):
     def definition(
         self, x: Tensor, index: Tensor, source: Tensor, *, dim: int, add: bool, caller: str
     ) -> Tensor:
-        element = x.dtype
-        if add:  # in a type that has atomic adds, and that does not drop small terms
-            element = dtypes.widened(element) if element.is_differentiable else dtypes.int64
+        element = _summed_as(x.dtype) if add else x.dtype
         result = x._copied_as(Layout.dense(element, x.shape))
         if index.numel():
             settings = {"dim": dim, "add": add, "caller": caller}
@@ -102,6 +108,32 @@ class Scatter(Op):
 
 
 GATHER, SCATTER_INTO, SCATTER = Gather(), ScatterInto(), Scatter()
+
+
+def can_scatter_in_place(op: str, target: Tensor, source: Tensor, add: bool) -> bool:
+    """If not, the write goes through a copy. Raises if it may not be made at all."""
+    has_history = is_recorded(op, target, [source])
+    keeps_type = not add or _summed_as(target.dtype) is target.dtype
+    return keeps_type and target.numel() > 0 and not has_history
+
+
+def scatter_in_place(x: Tensor, index: Tensor, source: Tensor, **settings: Any) -> None:
+    """Touch only the indexed places. Ask `can_scatter_in_place` first."""
+    if index.numel():
+        operands = [each.clone() if shares_memory(x, each) else each for each in (index, source)]
+        SCATTER_INTO.apply((x, *operands), settings, out=(x,))
+
+
+def scattered(op: str, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Checked operands through the op `op`, whose name says whether it adds and is in place."""
+    x, add = _at_least_1d(input), "add" in op
+    settings: dict[str, Any] = {"dim": dim, "add": add, "caller": op.removesuffix("_")}
+    if op.endswith("_") and can_scatter_in_place(op, input, source, add):
+        scatter_in_place(x, index, source, **settings)
+        return input
+    result = SCATTER(x, index, source, **settings)
+    result = result if input.ndim else result.view(())
+    return input.copy_(result) if op.endswith("_") else result
 
 
 def check_index_dtype(op: str, index: Tensor) -> None:
@@ -145,9 +177,7 @@ def _scatter(op: str, input: Tensor, dim: int, index: Tensor, src: TensorLike) -
             f"{op}: src ({tuple(source.shape)}, {source.dtype}) must be {x.dtype} like the "
             f"input, and no smaller than the index {tuple(index.shape)}."
         )
-    source = source[tuple(map(slice, places.shape))]
-    result = SCATTER(x, places, source, dim=dim, add=op == "scatter_add", caller=op)
-    return result if input.ndim else result.view(())
+    return scattered(op, input, dim, places, source[tuple(map(slice, places.shape))])
 
 
 @aliases(value="src")
@@ -161,11 +191,11 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 @aliases(value="src")
 def scatter_(input: Tensor, dim: int, index: Tensor, src: TensorLike) -> Tensor:
-    return input.copy_(scatter(input, dim, index, src))
+    return _scatter("scatter_", input, dim, index, src)
 
 
 def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    return input.copy_(scatter_add(input, dim, index, src))
+    return _scatter("scatter_add_", input, dim, index, src)
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

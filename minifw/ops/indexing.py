@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from minifw.core import dtypes
-from minifw.core.layout import Shape, broadcast_shapes
+from minifw.core.dtypes import Array
+from minifw.core.layout import broadcast_shapes
 from minifw.core.tensor_base import TensorBase
-from minifw.ops.comparison import where
 from minifw.ops.creation import tensor
-from minifw.ops.elementwise import TensorLike, as_operand, check_representable
-from minifw.ops.gathering import GATHER, SCATTER, spread
+from minifw.ops.elementwise import Elementwise, TensorLike, as_operand, check_representable
+from minifw.ops.gathering import GATHER, SCATTER, can_scatter_in_place, scatter_in_place, spread
 from minifw.ops.views import SLICE
 
 if TYPE_CHECKING:
@@ -94,45 +95,86 @@ def _sliced(input: Tensor, dim: int, item: slice) -> Tensor:
     return input if length == size else SLICE(input, dim=dim, start=start, length=length, step=step)
 
 
-class _Rows(NamedTuple):
+def _all_int64(inputs: Sequence[Any]) -> tuple[Sequence[dtypes.dtype], dtypes.dtype]:
+    return [dtypes.int64] * len(inputs), dtypes.int64
+
+
+def _wrapped(index: Array, size: Array) -> Any:
+    return np.where((index < 0) & (index >= -size), index + size, index)
+
+
+def _further(row: Array, index: Array, size: Array, step: Array) -> Any:
+    is_bad = (row < 0) | (index < -size) | (index >= size)
+    return np.where(is_bad, -1, row + _wrapped(index, size) * step)
+
+
+WRAPPED = Elementwise(
+    "wrapped_index",
+    _wrapped,
+    "index < 0 && index >= -size ? index + size : index",
+    _all_int64,
+    "index size",
+)
+# A row of -1 stays out of range, whatever the other indices are.
+FURTHER = Elementwise(
+    "further_row",
+    _further,
+    "row < 0 || index < -size || index >= size ? -1 "
+    ": row + (index < 0 ? index + size : index) * step",
+    _all_int64,
+    "row index size step",
+)
+
+
+class _Rows:
     """Indexing by tensors, restated as picking rows from a table."""
 
-    front: Tensor  # the indexed tensor, with the indexed dimensions first
-    table: Tensor  # the same, with those dimensions as one
-    places: Tensor  # the row of each picked element
-    shape: Shape  # of the picked elements, index dimensions first
-    moves: tuple[range, range]  # from there to where the result has its index dimensions
+    def __init__(self, view: Tensor, indices: dict[int, Tensor]) -> None:
+        dims, self.indices = list(indices), list(indices.values())
+        try:
+            picked = broadcast_shapes("index", *(index.shape for index in self.indices))
+        except RuntimeError as mismatch:
+            raise IndexError(str(mismatch)) from None
+        self.front = view.movedim(dims, range(len(dims)))  # with the indexed dimensions first
+        self.sizes, self.rest = self.front.shape[: len(dims)], self.front.shape[len(dims) :]
+        self.shape = (*picked, *self.rest)  # of the picked elements, index dimensions first
+        start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+        # From there to where the result has its index dimensions.
+        self.moves = range(len(picked)), range(start, start + len(picked))
 
+    def packed(self) -> tuple[Tensor, Tensor]:
+        """A table, which may be a copy, and the row in it of each picked element."""
+        table = self.front.reshape(math.prod(self.sizes), *self.rest)
+        steps = [math.prod(self.sizes[dim + 1 :]) for dim in range(len(self.sizes))]
+        return table, self._places(table, steps)
 
-def _as_rows(view: Tensor, indices: dict[int, Tensor]) -> _Rows:
-    dims = list(indices)
-    try:
-        picked = broadcast_shapes("index", *(index.shape for index in indices.values()))
-    except RuntimeError as mismatch:
-        raise IndexError(str(mismatch)) from None
-    row: Any = None
-    for dim, index in indices.items():
-        size = view.shape[dim]
-        wrapped = where((index < 0) & (index >= -size), index + size, index).long()
-        if row is None:
-            row = wrapped
-        else:  # -1 stays out of range, whatever the other indices are
-            row = where((row < 0) | (wrapped < 0) | (wrapped >= size), -1, row * size + wrapped)
-    front = view.movedim(dims, range(len(dims)))
-    rest = front.shape[len(dims) :]
-    table = front.reshape(math.prod(front.shape[: len(dims)]), *rest)
-    start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
-    moves = range(len(picked)), range(start, start + len(picked))
-    return _Rows(front, table, spread(row, table.shape, 0), (*picked, *rest), moves)
+    def in_memory(self) -> tuple[Tensor, Tensor]:
+        """The same, but always a view: the table also has rows between the tensor's own."""
+        if len(self.sizes) == 1:
+            return self.packed()
+        strides, count = self.front.stride(), len(self.sizes)
+        pitch = math.gcd(*strides[:count]) or 1
+        steps = [stride // pitch for stride in strides[:count]]
+        last = sum((size - 1) * step for size, step in zip(self.sizes, steps, strict=True))
+        table = self.front.as_strided((last + 1, *self.rest), (pitch, *strides[count:]))
+        return table, self._places(table, steps)
+
+    def _places(self, table: Tensor, steps: Sequence[int]) -> Tensor:
+        row: Any = 0
+        if len(steps) == 1:  # a bad index is kept, for the error to show
+            row = WRAPPED(self.indices[0], self.sizes[0])
+        else:
+            for along in zip(self.indices, self.sizes, steps, strict=True):
+                row = FURTHER(row, *along)
+        return spread(row, table.shape, 0)
 
 
 def getitem(input: Tensor, key: Any) -> Tensor:
     view, indices = _apply_basic(input, key)
     if not indices:
         return input.view(input.shape) if view is input else view
-    rows = _as_rows(view, indices)
-    picked = GATHER(rows.table, rows.places, dim=0, caller="index")
-    return picked.view(rows.shape).movedim(*rows.moves)
+    rows = _Rows(view, indices)
+    return GATHER(*rows.packed(), dim=0, caller="index").view(rows.shape).movedim(*rows.moves)
 
 
 def setitem(input: Tensor, key: Any, value: TensorLike) -> None:
@@ -147,19 +189,46 @@ def setitem(input: Tensor, key: Any, value: TensorLike) -> None:
         mask = key.to(input.device).view([*key.shape] + [1] * (input.ndim - key.ndim))
         input.masked_fill_(mask, value)  # no need to wait for the mask's count
         return
+    _put(input, key, value, add=False)
+
+
+def _put(input: Tensor, key: Any, value: TensorLike, add: bool) -> None:
     view, indices = _apply_basic(input, key)
     if not indices:
-        view.copy_(_without_leading_ones(value, view.ndim))
+        (view.add_ if add else view.copy_)(_without_leading_ones(value, view.ndim))
         return
-    rows = _as_rows(view, indices)
+    rows = _Rows(view, indices)
     values = _without_leading_ones(value, len(rows.shape))
-    source = values if isinstance(values, TensorBase) else view.new_full((), values)
+    source = values.to(view) if isinstance(values, TensorBase) else view.new_full((), values)
     target_shape = view.new_empty(()).expand(rows.shape).movedim(*rows.moves).shape
-    source = source.to(view).expand(target_shape).movedim(*rows.moves[::-1])
-    table = SCATTER(
-        rows.table, rows.places, source.reshape(rows.places.shape), dim=0, add=False, caller="index"
-    )
-    rows.front.copy_(table.view(rows.front.shape))
+    source = source.expand(target_shape).movedim(*rows.moves[::-1])
+    settings: dict[str, Any] = {"dim": 0, "add": add, "caller": "index"}
+    if can_scatter_in_place("index_put_", view, source, add):
+        table, places = rows.in_memory()
+        scatter_in_place(table, places, source.reshape(places.shape), **settings)
+    else:
+        table, places = rows.packed()
+        table = SCATTER(table, places, source.reshape(places.shape), **settings)
+        rows.front.copy_(table.view(rows.front.shape))
+
+
+def index_put_(
+    input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    """`input[indices] = values`. With `accumulate` it adds, once for each duplicate too."""
+    if not isinstance(indices, list | tuple) or not isinstance(values, TensorBase):
+        raise TypeError("index_put: expected a tuple of index tensors, and a tensor of values.")
+    if values.dtype is not input.dtype:
+        raise RuntimeError(f"index_put: the values are {values.dtype}, but must be {input.dtype}.")
+    _put(input, tuple(indices), values, accumulate)
+    return input
+
+
+def index_put(
+    input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    """`index_put_` on a copy."""
+    return index_put_(input.clone(), indices, values, accumulate)
 
 
 def _without_leading_ones(value: TensorLike, ndim: int) -> TensorLike:

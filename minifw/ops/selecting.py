@@ -8,7 +8,7 @@ from minifw.core import dtypes
 from minifw.core.dtypes import Number
 from minifw.core.layout import broadcast_shapes, check_dim
 from minifw.ops.elementwise import TensorLike
-from minifw.ops.gathering import SCATTER, check_index_dtype, gather, spread
+from minifw.ops.gathering import SCATTER, check_index_dtype, gather, scattered, spread
 from minifw.ops.keywords import numpy_keywords
 
 if TYPE_CHECKING:
@@ -31,8 +31,7 @@ def _put_slices(op: str, input: Tensor, dim: int, index: Tensor, source: Tensor)
             f"{op}: the source must be {shape}, {x.dtype}, but is {tuple(source.shape)}, "
             f"{source.dtype}."
         )
-    places = spread(index, shape, dim)
-    return SCATTER(x, places, slices, dim=dim, add=op == "index_add", caller=op).view(input.shape)
+    return scattered(op, input, dim, spread(index, shape, dim), slices)
 
 
 def index_add(
@@ -68,11 +67,11 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: TensorLike) -> Ten
 def index_add_(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
 ) -> Tensor:
-    return input.copy_(index_add(input, dim, index, source, alpha=alpha))
+    return _put_slices("index_add_", input, dim, index, source if alpha == 1 else source * alpha)
 
 
 def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return input.copy_(index_copy(input, dim, index, source))
+    return _put_slices("index_copy_", input, dim, index, source)
 
 
 def index_fill_(input: Tensor, dim: int, index: Tensor, value: TensorLike) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,10 +20,16 @@ if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
 
-def numpy_erf(x: Array) -> Any:
-    from scipy import special  # slow to import, and few programs need it
+def _from_scipy(name: str) -> Callable[[Array], Any]:
+    def reference(x: Array) -> Any:
+        from scipy import special  # slow to import, and few programs need it
 
-    return special.erf(x)
+        return getattr(special, name)(x)
+
+    return reference
+
+
+numpy_erf = _from_scipy("erf")
 
 
 def numpy_sigmoid(x: Array) -> Any:
@@ -123,6 +130,12 @@ LOG10 = Elementwise(
 LOG1P = Elementwise("log1p", np.log1p, "log1p(x)", floating, x=lambda grad, x: grad / (x + 1))
 SIN = Elementwise("sin", np.sin, "sin(x)", floating, x=lambda grad, x: grad * x.cos())
 COS = Elementwise("cos", np.cos, "cos(x)", floating, x=lambda grad, x: -grad * x.sin())
+ASIN = Elementwise(
+    "asin", np.arcsin, "asin(x)", floating, x=lambda grad, x: grad * (1 - x**2).rsqrt()
+)
+ACOS = Elementwise(
+    "acos", np.arccos, "acos(x)", floating, x=lambda grad, x: -grad * (1 - x**2).rsqrt()
+)
 TANH = Elementwise("tanh", np.tanh, "tanh(x)", floating, x=lambda grad, out: grad * (1 - out**2))
 SIGMOID = Elementwise(
     "sigmoid", numpy_sigmoid, "sigmoid(x)", floating, x=lambda grad, out: grad * (1 - out) * out
@@ -133,6 +146,27 @@ ERF = Elementwise(
     "erf(x)",
     floating,
     x=lambda grad, x: grad * (2 / math.sqrt(math.pi)) * (-(x**2)).exp(),
+)
+ERFC = Elementwise(
+    "erfc",
+    _from_scipy("erfc"),
+    "erfc(x)",
+    floating,
+    x=lambda grad, x: grad * (-2 / math.sqrt(math.pi)) * (-(x**2)).exp(),
+)
+ERFINV = Elementwise(
+    "erfinv",
+    _from_scipy("erfinv"),
+    "erfinv(x)",
+    floating,
+    x=lambda grad, out: grad * (math.sqrt(math.pi) / 2) * (out**2).exp(),
+)
+ERFCINV = Elementwise(
+    "erfcinv",
+    _from_scipy("erfcinv"),
+    "erfcinv(x)",
+    floating,
+    x=lambda grad, out: grad * (-math.sqrt(math.pi) / 2) * (out**2).exp(),
 )
 
 
@@ -223,6 +257,16 @@ def cos(input: Tensor) -> Tensor:
     return COS(input)
 
 
+def asin(input: Tensor) -> Tensor:
+    """The angle in [-pi/2, pi/2] whose sine is the input."""
+    return ASIN(autocast_up(input))
+
+
+def acos(input: Tensor) -> Tensor:
+    """The angle in [0, pi] whose cosine is the input."""
+    return ACOS(autocast_up(input))
+
+
 def tanh(input: Tensor) -> Tensor:
     return TANH(input)
 
@@ -233,3 +277,18 @@ def sigmoid(input: Tensor) -> Tensor:
 
 def erf(input: Tensor) -> Tensor:
     return ERF(input)
+
+
+def erfc(input: Tensor) -> Tensor:
+    """`1 - erf(input)`, accurate where that is tiny."""
+    return ERFC(input)
+
+
+def erfinv(input: Tensor) -> Tensor:
+    """The inverse of `erf`, on [-1, 1]."""
+    return ERFINV(autocast_up(input))
+
+
+def erfcinv(x: Tensor) -> Tensor:
+    """The inverse of `erfc`, on [0, 2]. Unlike `erfinv(1 - x)`, it is accurate at tiny `x`."""
+    return ERFCINV(autocast_up(x))

@@ -101,7 +101,7 @@ def _has_history(value: TensorLike) -> bool:
     return isinstance(value, TensorBase) and value.requires_grad
 
 
-def _shares_memory(target: Tensor, source: TensorLike) -> bool:
+def shares_memory(target: Tensor, source: TensorLike) -> bool:
     is_alias = isinstance(source, TensorBase) and source._storage.writes is target._storage.writes
     return is_alias or clashes(target, source)
 
@@ -153,7 +153,7 @@ def update(target: Tensor, op: Elementwise, *others: TensorLike) -> Tensor:
         operands = [before if operand is target else operand for operand in operands]
     first = operands[0]
     is_whole = _base_of(target) is target and result.dtype is target.dtype
-    if is_whole and not any(_shares_memory(target, other) for other in operands[1:]):
+    if is_whole and not any(shares_memory(target, other) for other in operands[1:]):
         op.apply([first._alias(first._edge), *operands[1:]], {}, [target], tapes_out=True)
         target._set_history(target._edge)
         return target
@@ -197,6 +197,10 @@ def remainder_(input: Tensor, other: TensorLike) -> Tensor:
     return update(input, arithmetic.REMAINDER, other)
 
 
+def fmod_(input: Tensor, other: TensorLike) -> Tensor:
+    return update(input, arithmetic.FMOD, other)
+
+
 def pow_(input: Tensor, exponent: TensorLike) -> Tensor:
     arithmetic.check_exponent("pow_", input, exponent)
     return update(input, arithmetic.POW, exponent)
@@ -214,6 +218,14 @@ def bitwise_xor_(input: Tensor, other: TensorLike) -> Tensor:
     return update(input, comparison.BITWISE_XOR, other)
 
 
+def bitwise_left_shift_(input: Tensor, other: TensorLike) -> Tensor:
+    return update(input, comparison.LEFT_SHIFT, other)
+
+
+def bitwise_right_shift_(input: Tensor, other: TensorLike) -> Tensor:
+    return update(input, comparison.RIGHT_SHIFT, other)
+
+
 def _in_place(op: Elementwise) -> Callable[[Tensor], Tensor]:
     def method(input: Tensor) -> Tensor:
         return update(input, op)
@@ -226,6 +238,7 @@ abs_, neg_, sign_ = map(_in_place, (unary.ABS, unary.NEG, unary.SIGN))
 sqrt_, rsqrt_, reciprocal_ = map(_in_place, (unary.SQRT, unary.RSQRT, unary.RECIPROCAL))
 exp_, log_, log1p_ = map(_in_place, (unary.EXP, unary.LOG, unary.LOG1P))
 sin_, cos_, tanh_, sigmoid_ = map(_in_place, (unary.SIN, unary.COS, unary.TANH, unary.SIGMOID))
+erfinv_ = _in_place(unary.ERFINV)
 
 
 def floor_(input: Tensor) -> Tensor:

@@ -110,11 +110,6 @@ def test_eigh_reads_one_triangle():
         assert_close(ours.eigenvalues, theirs.eigenvalues)
 
 
-def test_eigh_announces_its_way_through_the_host(cuda):
-    with pytest.warns(UserWarning, match="go to the CPU and back"):
-        assert minifw.linalg.eigh(minifw.eye(2, device=cuda)).eigenvectors.is_cuda
-
-
 @pytest.mark.parametrize(
     "draw",
     [

@@ -1,10 +1,11 @@
 """A GPU made of g++ and host memory, on which the real launchers run the real .cu files.
 
 New memory is poisoned with NaNs and fenced, misaligned accesses trap, and threads run in two
-orders. Vendor libraries are not simulated: products and FFTs go to NumPy, and what cuDNN would
-take runs by its definition.
+orders. Vendor libraries are not simulated: products, FFTs and solvers go to NumPy, and what cuDNN
+would take runs by its definition.
 """
 
+import contextlib
 import ctypes
 import functools
 import graphlib
@@ -28,6 +29,7 @@ from minifw.kernels import cuda
 from minifw.kernels.cache import cache_directory
 from minifw.kernels.cuda.backend import CudaBackend, Runtime
 from minifw.kernels.cuda.fourier import plan_fourier
+from minifw.kernels.cuda.solvers import plan_solver
 from minifw.ops.fourier import FOURIER
 from minifw.ops.matmul import MATMUL
 
@@ -199,10 +201,16 @@ class NumpyTransform:
             x[...] = np.nan
 
 
+def in_numpy(device):
+    """NumPy in CuPy's place."""
+    return contextlib.nullcontext((np.linalg, host_array))
+
+
 def install():
     """Make the simulator this process's `cuda:0`."""
     backend = CudaBackend(device("cuda", 0), SimulatedRuntime())
     fourier = functools.partial(plan_fourier, library=NumpyTransform)
     backend.planners = {**backend.planners, "matmul": plan_matmul, "fourier": fourier}
+    backend.planners["solver"] = functools.partial(plan_solver, library=in_numpy)
     backends._backends[backend.device] = backend
     backends._backend_named.cache_clear()

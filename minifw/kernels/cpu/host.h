@@ -28,9 +28,10 @@
 
 // clang-format off
 FROM_LIBRARY(log) FROM_LIBRARY(log2) FROM_LIBRARY(log10) FROM_LIBRARY(log1p) FROM_LIBRARY(expm1)
-FROM_LIBRARY(erf) FROM_LIBRARY(sin) FROM_LIBRARY(cos)
+FROM_LIBRARY(erf) FROM_LIBRARY(erfc) FROM_LIBRARY(sin) FROM_LIBRARY(cos) FROM_LIBRARY(asin)
+FROM_LIBRARY(acos)
 BUILT_IN(sqrt) BUILT_IN(fabs) BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc) BUILT_IN(rint)
-BUILT_IN(fmod) BUILT_IN(pow) BUILT_IN(fma) BUILT_IN(copysign)
+BUILT_IN(fmod) BUILT_IN(pow) BUILT_IN(fma) BUILT_IN(copysign) BUILT_IN(atan2)
 template <class T> INLINE T rsqrt(T x) { return 1 / sqrt(x); }
 // clang-format on
 extern "C" HAS_VECTOR_VERSION double tanh(double) noexcept;

@@ -8,7 +8,7 @@ from typing import Any
 from minifw.core import dtypes
 from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
-from minifw.kernels.cuda import ordering
+from minifw.kernels.cuda import ordering, solvers
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.shaping import THREADS, index_type, strides_fields, value_type
 from minifw.kernels.shaping import all_contiguous, ceil_div, merged
@@ -99,4 +99,5 @@ PLANNERS = {
     "rejection": plan_rejection,
     "require": plan_require,
     **ordering.PLANNERS,
+    **solvers.PLANNERS,
 }

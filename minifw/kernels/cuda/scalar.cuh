@@ -42,11 +42,14 @@ template <class T> INLINE T trunc_divide(T x, T y) {
   else return y == 0 ? 0 : int64(y) == -1 ? -x : x / y;
 }
 
+template <class T> INLINE T trunc_remainder(T x, T y) {
+  if constexpr (is_float<T>) return fmod(x, y);
+  else return y == 0 ? 0 : x - trunc_divide(x, y) * y;
+}
+
 // These two follow Python: the remainder takes the divisor's sign.
 template <class T> INLINE T floor_remainder(T x, T y) {
-  T left;
-  if constexpr (is_float<T>) left = fmod(x, y);
-  else left = y == 0 ? 0 : x - trunc_divide(x, y) * y;
+  const T left = trunc_remainder(x, y);
   return left != 0 && (left < 0) != (y < 0) ? left + y : left;
 }
 
@@ -72,6 +75,50 @@ template <class T> INLINE T power(T x, T y) {
     return result;
   }
 }
+
+// A count that is negative, or too large for the type, shifts every bit out.
+template <class T> INLINE T shift_left(T x, T y) {
+  return uint64(y) < 8 * sizeof(T) ? uint64(x) << y : 0;
+}
+template <class T> INLINE T shift_right(T x, T y) {
+  return int64(x) >> (uint64(y) < 8 * sizeof(T) ? y : 63);
+}
+
+// Equal infinities have no difference.
+template <class T> INLINE T logaddexp(T x, T y) {
+  return maximum(x, y) + log1p(exp(x == y ? T(0) : -fabs(x - y)));
+}
+
+#ifndef __CUDA_ARCH__
+// CUDA has these, and C's library does not. Each takes three Newton steps from a close guess.
+constexpr double HALF_ROOT_PI = 0.886226925452758;
+template <class T> INLINE T erfinv_near_zero(T x) {
+  T y = HALF_ROOT_PI * x * (1 + 0.2618 * x * x);
+  EACH(step, 3) y -= (erf(y) - x) * HALF_ROOT_PI * exp(y * y);
+  return y;
+}
+
+// The steps are on log(erfc), which does not underflow. The guess is Winitzki's.
+template <class T> INLINE T erfcinv_of_tail(T x) {
+  if (x == 0) return highest<T>();
+  const T log_x = log(x), w = log_x + log(2 - x), middle = 4.3307 + w / 2;
+  T y = sqrt(sqrt(middle * middle - w / 0.147) - middle);
+  EACH(step, 3) {
+    const T r = 0.5 / (y * y), series = (1 - r * (1 - 3 * r * (1 - 5 * r))) / (2 * HALF_ROOT_PI * y);
+    const T scaled = y < 26 ? erfc(y) * exp(y * y) : series;
+    y += (log(scaled) - y * y - log_x) * scaled * HALF_ROOT_PI;
+  }
+  return y;
+}
+
+template <class T> INLINE T erfinv(T x) {
+  const double wide = x;
+  return fabs(x) < 0.5 ? erfinv_near_zero(wide) : copysign(erfcinv_of_tail(1 - fabs(wide)), wide);
+}
+template <class T> INLINE T erfcinv(T x) {
+  return x < 0.5 ? erfcinv_of_tail(double(x)) : erfinv(1 - double(x));
+}
+#endif
 
 // The hardware's approximations are good to about 1e-6, and keep these functions memory-bound.
 #ifdef __CUDA_ARCH__

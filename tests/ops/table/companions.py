@@ -1,7 +1,5 @@
 """Counting, arranging, slices by index, and the other small compositions of everyday scripts."""
 
-import warnings
-
 import torch
 
 import minifw
@@ -45,10 +43,8 @@ def on_a_copy(method):
 
 def eigenpairs(x, **options):
     """Of a symmetric matrix, in a form that the vectors' signs do not change."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "eigh: minifw has no solver")
-        symmetric = x + x.mT if x.ndim > 1 and x.shape[-1] == x.shape[-2] else x
-        values, vectors = library_of(x).linalg.eigh(symmetric, **options)
+    symmetric = x + x.mT if x.ndim > 1 and x.shape[-1] == x.shape[-2] else x
+    values, vectors = library_of(x).linalg.eigh(symmetric, **options)
     return values, vectors * vectors[..., :1, :]
 
 
