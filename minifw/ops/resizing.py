@@ -45,7 +45,8 @@ class _Resize(NamedTuple):
 
 def _nearest(input: Tensor, dim: int, resize: _Resize, is_exact: bool) -> Tensor:
     old, size, factor = resize
-    if size == old or (size % old == 0 and factor in (None, size // old)):  # needs no scatter
+    is_kept = size == old and not is_exact
+    if is_kept or (size % old == 0 and factor in (None, size // old)):  # needs no scatter
         return input.repeat_interleave(size // old, dim)
     places = arange(is_exact / 2, size, dtype=dtypes.float32, device=input.device)
     nearest = (places * resize.step).long()  # in float32, which is PyTorch's rounding
@@ -109,7 +110,8 @@ def interpolate(
         return (adaptive_avg_pool1d if rank == 1 else adaptive_avg_pool2d)(input, lengths)
     if mode in SMOOTH_RANKS:
         check_floating(op, input=input)
-        if mode != "bicubic":  # as in PyTorch, a size that stays is not resampled by its factor
+        # As in PyTorch, a size that stays is not resampled by its factor. Bicubic asks it of both.
+        if mode != "bicubic" or lengths == input.shape[2:]:
             resizes = [x._replace(factor=None) if x.old == x.new else x for x in resizes]
         return _smooth(autocast_up(input), resizes, mode, bool(align_corners))
     result = input

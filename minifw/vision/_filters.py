@@ -18,7 +18,12 @@ from minifw.ops.windows import Sizes, as_batch, per_dimension
 from minifw.vision._pixels import as_floats, stored_like
 
 # What OpenCV takes for a short Gaussian without a sigma.
-SHORT_GAUSSIANS = {3: [1, 2, 1], 5: [1, 4, 6, 4, 1], 7: [2, 7, 14, 18, 14, 7, 2]}
+SHORT_GAUSSIANS = {
+    3: [1, 2, 1],
+    5: [1, 4, 6, 4, 1],
+    7: [2, 7, 14, 18, 14, 7, 2],
+    9: [4, 13, 30, 51, 60, 51, 30, 13, 4],
+}
 
 
 def _filtered(op: str, x: Tensor, kernel_x: Tensor, kernel_y: Tensor, border: str) -> Tensor:

@@ -50,6 +50,15 @@ def entries(condition=lambda entry: True):
     return pytest.mark.parametrize("entry", chosen, ids=[entry.name for entry in chosen])
 
 
+@pytest.fixture(autouse=True)
+def spare_the_simulator(request):
+    """Each further layout or derivative of a composite would only build more `map` kernels."""
+    given = request.node.callspec.params if "entry" in request.fixturenames else {}
+    is_spared = given.get("device") == "simulator" and given["entry"].composite
+    if is_spared and request.function not in (test_values_and_gradients, test_refusals):
+        pytest.skip("a composite gets this test on the CPU and on a real GPU")
+
+
 def in_turn(entry, options, count=1):
     """A few of the options. Entries take different ones, so together they cover all."""
     start = zlib.crc32(entry.name.encode())

@@ -74,8 +74,10 @@ def mask_propagate(given, size, stride, padding, dilation):
     return result
 
 
+composite = functools.partial(Entry, composite=True)
+
 ENTRIES = [
-    Entry(
+    composite(
         "F.conv3d",
         [
             Sample(VOLUMES, small(3, 4, 2, 3, 3), t(3), padding=1),
@@ -85,13 +87,13 @@ ENTRIES = [
         [refuses(RuntimeError, r"\(N, C, D, H, W\)", t(4, 5, 6), t(3, 4, 2, 3, 3))],
         oracle=with_channels(in_float64(F.conv3d)),
     ),
-    Entry(
+    composite(
         "F.conv_transpose3d",
         [Sample(VOLUMES, small(4, 3, 2, 3, 3), t(3), (1, 2, 3), 1, (0, 1, 2))],
         ("float32", "float64"),
         oracle=with_channels(in_float64(F.conv_transpose3d)),
     ),
-    Entry(
+    composite(
         "F.batch_conv2d",
         [
             Sample(IMAGES, small(2, 7, 4, 3, 3), t(7), t(2, 7, 5, 6), "hardswish", padding=1),
@@ -101,7 +103,7 @@ ENTRIES = [
         [refuses(RuntimeError, "the weight must be", IMAGES, t(3, 7, 4, 3, 3), own=True)],
         oracle=of_images(batch_conv2d),
     ),
-    Entry(
+    composite(
         "F.conv_pool2d",
         [
             Sample(IMAGES, small(7, 4, 3, 3), t(7), "sigmoid", "max", 3, 2, 1, padding=1),
@@ -111,27 +113,27 @@ ENTRIES = [
         [refuses(ValueError, "pool must be", IMAGES, t(7, 4, 3, 3), pool="sum", own=True)],
         oracle=of_images(conv_pool2d),
     ),
-    Entry(
+    composite(
         "F.separable_conv2d",
         [Sample(IMAGES, small(7, 4, 3), small(7, 4, 1), padding=1)],
         DOUBLE,
         [refuses(RuntimeError, "expected weights", IMAGES, t(7, 4, 3), t(1, 4, 3), own=True)],
         oracle=of_images(separable_conv2d),
     ),
-    Entry(
+    composite(
         "F.masked_conv2d",
         [Sample(IMAGES, small(7, 4, 3, 3), mask(5, 6), padding=1)],
         DOUBLE,
         [refuses(RuntimeError, "mask must match", IMAGES, t(7, 4, 3, 3), mask(5, 6))],
         oracle=of_images(masked_conv2d),
     ),
-    Entry(
+    composite(
         "F.mask_propagate",
         [Sample(t(9, 8, dtype="int32", low=0, high=1), 2, 2, 1, 3)],
         DOUBLE,
         oracle=mask_propagate,
     ),
-    Entry(
+    composite(
         "F.local_conv2d",
         [
             Sample(t(5, 4, 6, 6), small(3, 3, 4, 3, 3, 7), 2, 1),
@@ -141,14 +143,14 @@ ENTRIES = [
         [refuses(RuntimeError, "must equal", IMAGES, t(1, 2, 4, 3, 3, 7), own=True)],
         oracle=of_images(local_conv2d),
     ),
-    Entry(
+    composite(
         "F.local_share_conv2d",
         [Sample(t(5, 4, 6, 6), small(2, 2, 3, 2, 3, 3, 7), 1, 1)],
         DOUBLE,
         [refuses(RuntimeError, "must divide", IMAGES, t(2, 2, 4, 3, 3, 7), own=True)],
         oracle=of_images(local_conv2d),
     ),
-    Entry(
+    composite(
         "F.local_response_norm",
         [Sample(IMAGES, 3, 0.5), Sample(t(2, 4, 30), 2, 0.5, 0.6, 2.0)],
         DOUBLE,

@@ -141,4 +141,5 @@ class Entry:
     also: Sequence[str] = ()  # further names that `call` exercises
     random: bool = False  # PyTorch judges shape and dtype, and the CPU judges other devices' values
     waits: bool = False  # it reads a value, so a compiled call finishes eagerly
+    composite: bool = False  # of ops that the table covers, so the simulator checks values alone
     takes_0d: bool = True  # False where 0-d inputs mean nothing, though the oracle accepts them

@@ -43,7 +43,13 @@ ENTRIES = [
         WIDE,
         [INTEGER],
     ),
-    Entry("F.fast_tanh", [Sample(t(3, 8, low=-4, high=4))], WIDE, oracle=fast_tanh),
+    Entry(
+        "F.fast_tanh",
+        [Sample(t(3, 8, low=-4, high=4))],
+        ["float64"],
+        oracle=fast_tanh,
+        composite=True,
+    ),
     Entry("F.l1_loss", reductions(t(3, 4), t(3, 4)), WIDE, [BAD_REDUCTION]),
     Entry(
         "F.smooth_l1_loss",

@@ -337,6 +337,7 @@ POOLS = [
         [Sample(t(2, 3, 9), 4, True)],
         ONCE,
         oracle=with_channels(F.adaptive_max_pool1d),
+        composite=True,
     ),
     Entry(
         "F.adaptive_avg_pool1d",

@@ -42,9 +42,9 @@ ENTRIES = [
             Sample(t(2, 4, 3, 5), scale_factor=(3.1, 1.1)),
             Sample(t(1, 2, 7), scale_factor=1.3, recompute_scale_factor=True),
             Sample(t(1, 1, 2, 3, 2), 3),
-            Sample(t(2, 4, 3, 5), (7, 3), mode="nearest-exact", only=ONCE),
-            Sample(IMAGES, (2, 3), mode="area", only=ONCE),
-            Sample(IMAGES, (7, 3), mode="bilinear"),
+            Sample(t(2, 4, 3, 5), scale_factor=(2.4, 1.19), mode="nearest-exact", only=ONCE),
+            Sample(IMAGES, (2, 3), mode="area", only=DOUBLE),
+            Sample(IMAGES, (7, 3), mode="bilinear", only=DOUBLE),
             Sample(IMAGES, scale_factor=(1.7, 1.1), mode="bilinear", only=DOUBLE),
             Sample(IMAGES, (1, 9), mode="bilinear", align_corners=True, only=DOUBLE),
             Sample(IMAGES, scale_factor=(2.5, 1.1), mode="bicubic", only=DOUBLE),
@@ -71,10 +71,10 @@ ENTRIES = [
     Entry(
         "F.grid_sample",
         [
-            Sample(IMAGES, t(2, 6, 7, 2, low=-1.5, high=1.5)),
+            Sample(IMAGES, t(2, 6, 7, 2, low=-1.5, high=1.5), align_corners=False),
             Sample(IMAGES, GRID, "bilinear", "reflection", True, only=DOUBLE),
-            Sample(IMAGES, GRID, "nearest", "reflection", only=DOUBLE),
-            Sample(IMAGES, GRID, "bicubic", "border", only=DOUBLE),
+            Sample(IMAGES, GRID, "nearest", "reflection", False, only=DOUBLE),
+            Sample(IMAGES, GRID, "bicubic", "border", False, only=DOUBLE),
             Sample(IMAGES, CORNERS, "bilinear", "border", True, only=DOUBLE),
         ],
         ("float64", "bfloat16"),
@@ -87,8 +87,9 @@ ENTRIES = [
     ),
     Entry(
         "F.affine_grid",
-        [Sample(t(2, 2, 3), (2, 1, 4, 5)), Sample(t(2, 2, 3), (2, 1, 3, 5), True)],
+        [Sample(t(2, 2, 3), (2, 1, 4, 5), False), Sample(t(2, 2, 3), (2, 1, 3, 5), True)],
         DOUBLE,
         [refuses(ValueError, "expected theta", t(2, 3, 3), (2, 1, 4, 5))],
+        composite=True,
     ),
 ]

@@ -178,8 +178,8 @@ def separable_filter(x, kernel_x, kernel_y, border="replicate"):
 
 def gaussian_blur(x, sizes, sigmas=(0, 0), border="reflect_101"):
     def taps(size, sigma):
-        if (size, sigma) == (5, 0):
-            return [n / 16 for n in (1, 4, 6, 4, 1)]
+        if (size, sigma) == (9, 0):  # OpenCV's table
+            return [n / 256 for n in (4, 13, 30, 51, 60, 51, 30, 13, 4)]
         sigma = sigma or 0.3 * ((size - 1) / 2 - 1) + 0.8
         bell = [math.exp(-((n - size // 2) ** 2) / (2 * sigma**2)) for n in range(size)]
         return [height / sum(bell) for height in bell]
@@ -208,19 +208,18 @@ def cvt_color(x, code):
     return torch.stack({"RGB": [r, g, b], "BGR": [b, g, r], "GRAY": [y], "YUV": yuv}[target], 1)
 
 
-def of_boxes(name, oracle, samples, dtypes, refusals=()):
+def of_boxes(name, oracle, samples, dtypes, refusals=(), **options):
     """Boxes are given as lists, since a sample with a literal tensor gets no gradcheck."""
 
     def call(x, boxes, *args, **kwargs):
         return getattr(vision, name)(x, x.new_tensor(boxes), *args, **kwargs)
 
-    return Entry(f"vision.{name}", samples, dtypes, refusals, call, loop(oracle))
+    return Entry(f"vision.{name}", samples, dtypes, refusals, call, loop(oracle), **options)
 
 
 def entry(oracle, *samples, refusals=(), name=None):
-    return Entry(
-        f"vision.{name or oracle.__name__}", samples, DOUBLE, refusals, oracle=loop(oracle)
-    )
+    path = f"vision.{name or oracle.__name__}"
+    return Entry(path, samples, DOUBLE, refusals, oracle=loop(oracle), composite=True)
 
 
 def refused(error, match, *args, **kwargs):
@@ -292,6 +291,7 @@ ENTRIES = [
         [Sample(IMAGES, BOXES, small(3, 2, 2, 2), 3, 0.5, 2, 0.3), Sample(IMAGES, BOXES, None, 2)],
         DOUBLE,
         [refused(RuntimeError, "offset must be", IMAGES, BOXES, t(2, 2, 2, 2), 2)],
+        composite=True,
     ),
     entry(
         deform_conv2d,
@@ -316,7 +316,7 @@ ENTRIES = [
     ),
     entry(
         gaussian_blur,
-        Sample(IMAGES, (5, 9)),
+        Sample(IMAGES, (11, 9)),
         Sample(IMAGES, (3, 5), (0.7, 2.0), "reflect"),
         refusals=[refused(ValueError, "must be odd", IMAGES, 4)],
     ),
