@@ -1,0 +1,5 @@
+import minifw
+
+
+def use(backend, dtype):
+    minifw.utils.sleep(0, backend.device)
