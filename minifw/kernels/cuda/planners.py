@@ -28,6 +28,7 @@ from minifw.kernels.cuda import (
     rotary,
     row_group,
     sampling,
+    sleep,
     softmax,
     user,
 )
@@ -55,6 +56,7 @@ PLANNERS: Mapping[str, Callable[[Any, Signature], Plan | None]] = {
     "copy_all": multi_tensor.plan_copy_all,
     "bad_index_flag": multi_tensor.plan_bad_index_flag,
     "adam_step": multi_tensor.plan_adam_step,
+    "sleep": sleep.plan_sleep,
     "user": user.plan_user,
     **alignment.PLANNERS,
     **attention.PLANNERS,
