@@ -144,6 +144,14 @@ def check_zero_point(op: str, zero_point: TensorLike, low: int, high: int) -> No
         raise RuntimeError(f"{op}: zero_point {zero_point} must be between {low} and {high}.")
 
 
+def _check_given(op: str, **tensors: Tensor | None) -> None:
+    """`check_floating` takes None for an optional argument."""
+    for name, x in tensors.items():
+        if x is None:
+            raise TypeError(f"{op}: {name} must be a Tensor, not None.")
+    check_floating(op, **tensors)
+
+
 def _fixed_grid(
     op: str, x: Tensor, shape: Sequence[int], scale: Any, zero_point: Any, qmin: int, qmax: int
 ) -> Tensor:
@@ -163,7 +171,7 @@ def fake_quantize_per_tensor_affine(
     The gradient passes to `input` wherever the clamp changed nothing. `scale` gets none.
     """
     op = "fake_quantize_per_tensor_affine"
-    check_floating(op, input=input)
+    _check_given(op, input=input)
     if any(isinstance(y, TensorBase) and y.numel() != 1 for y in (scale, zero_point)):
         raise RuntimeError(
             f"{op}: scale and zero_point must have one element each. For more, use "
@@ -177,7 +185,7 @@ def fake_quantize_per_channel_affine(
 ) -> Tensor:
     """`fake_quantize_per_tensor_affine`, with a scale and a zero point for each index of `axis`."""
     op = "fake_quantize_per_channel_affine"
-    check_floating(op, input=input, scale=scale)
+    _check_given(op, input=input, scale=scale)
     if scale.requires_grad and state.grad_enabled:
         raise RuntimeError(f"{op}: scale gets no gradient. Detach it, or learn it with quant.lsq.")
     axis = check_dim(op, axis, input.ndim)
@@ -204,7 +212,7 @@ def tqt(x: Tensor, log2_scale: Tensor, qmin: int, qmax: int) -> Tensor:
 
     s is 2 ** log2_scale, which broadcasts to `x` and gets a gradient.
     """
-    check_floating("tqt", x=x, log2_scale=log2_scale)
+    _check_given("tqt", x=x, log2_scale=log2_scale)
     check_range("tqt", qmin, qmax)
     _check_spreads("tqt", x, log2_scale=log2_scale)
     exponent = log2_scale.to(dtypes.widened(x.dtype))
@@ -224,7 +232,7 @@ def lsq(
     It is (round(clamp(x / scale + zero_point)) - zero_point) * scale. `scale` broadcasts to `x`,
     and its gradient is multiplied by `grad_scale`.
     """
-    check_floating("lsq", x=x, scale=scale)
+    _check_given("lsq", x=x, scale=scale)
     check_range("lsq", qmin, qmax)
     check_zero_point("lsq", zero_point, qmin, qmax)
     _check_spreads("lsq", x, scale=scale, zero_point=zero_point)

@@ -85,8 +85,9 @@ def _check_grid(scale: float | Tensor, zero_point: int | Tensor, element: dtypes
     check_zero_point("elemwise", zero_point, iinfo(element).min, iinfo(element).max)
 
 
-def _single(scale: float | Tensor) -> float | Tensor:
-    return scale.float() if isinstance(scale, TensorBase) else scale
+def _cast(value: float | Tensor, element: dtypes.dtype) -> float | Tensor:
+    """Promotion would not do: beside a 0-d tensor, a narrower vector keeps its type."""
+    return value.to(element) if isinstance(value, TensorBase) else value
 
 
 def _saturated(wide: Tensor, element: dtypes.dtype) -> Tensor:
@@ -125,8 +126,11 @@ def elemwise(
         _check_grid(scale, zero, q.dtype)
 
     def compute() -> Tensor:
-        reals = [(q.long() - zero).float() * _single(s) for q, s, zero in grids]
-        levels = fn(*reals) / _single(out_scale)
+        reals = [
+            (q.long() - _cast(zero, dtypes.int64)).float() * _cast(scale, dtypes.float32)
+            for q, scale, zero in grids
+        ]
+        levels = fn(*reals) / _cast(out_scale, dtypes.float32)
         return _saturated(levels.round().double() + out_zero_point, dtype)
 
     result: Tensor = fusion_group(compute)
@@ -143,7 +147,8 @@ def mul_add(a: Tensor, b: Tensor | float, c: Tensor | float, dtype: dtypes.dtype
     _check_dtype("mul_add", "dtype", dtype, QUANTISED + FLOATS)
 
     def compute() -> Tensor:
-        total = a.double() * b + c  # of integers, float64 only rounds what saturates anyway
+        # Of integers, float64 only rounds what saturates anyway.
+        total = a.double() * _cast(b, dtypes.float64) + _cast(c, dtypes.float64)
         return total.to(dtype) if dtype.is_floating_point else _saturated(total.round(), dtype)
 
     result: Tensor = fusion_group(compute)
@@ -184,7 +189,7 @@ def requantize(
         raise ValueError(f"requantize: the range [{lo}, {hi}] must lie within int8.")
 
     def compute() -> Tensor:
-        product = _rmulh(_saturated(x.long() + bias, x.dtype), mult)
+        product = _rmulh(_saturated(x.long() + _cast(bias, dtypes.int64), x.dtype), mult)
         return ROUND_SHIFT(product, k).clamp(lo, hi).to(dtypes.int8)
 
     result: Tensor = fusion_group(compute)

@@ -31,11 +31,13 @@ Names are under `minifw`, and `F` is `minifw.nn.functional`. Methods that repeat
 in-place forms, are mostly left out.
 
 - **Devices** are those that the table tests the op on.
-- **Dtypes** are those that it tests; an op may take more. *Floats* are float16, bfloat16, float32 and float64.
-  *Integers* are uint8, int8, int16, int32 and int64. *Complex* is complex64 and complex128.
-- **Gradient** and **Runs as** are observed in a typical call. *Own kernel* is a single op with a CUDA kernel,
-  minifw's or a library's. A *composite* is several ops, which may have kernels made for them: `F.conv2d`
-  is a convolution, and then its bias. *No kernel* is a view, or a call that computes nothing.
+- **Dtypes** are those that it tests; an op may take more. *Floats* are float16, bfloat16, float32
+  and float64. *Integers* are uint8, int8, int16, int32 and int64. *Complex* is complex64 and
+  complex128.
+- **Gradient** and **Runs as** are observed in a typical call. *Own kernel* is a single op with a
+  CUDA kernel, minifw's or a library's. A *composite* is several ops, which may have kernels made
+  for them: `F.conv2d` is a convolution, and then its bias. *No kernel* is a view, or a call that
+  computes nothing.
 """
 GROUPS = {"floats": FLOATS, "integers": INTEGERS, "bool": ("bool",), "complex": COMPLEX}
 HANDS_ON_TO = {CAT: CAT_AT_ONCE, TRACED_GROUP: FUSION_GROUP}

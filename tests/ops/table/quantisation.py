@@ -191,6 +191,7 @@ ENTRIES = [
         [
             refuses(RuntimeError, "must broadcast to x", t(3), scales(3, 1), -4, 3),
             refuses(TypeError, "scale must be a Tensor", t(3), 0.5, -4, 3, own=True),
+            refuses(TypeError, "not None", t(3), None, -4, 3, own=True),
         ],
         oracle=lsq,
     ),
@@ -209,7 +210,7 @@ ENTRIES = [
         [
             Sample(whole(3, 8), t(8, dtype="float32"), 0.5, INT8),
             exact(EXTREMES, exactly([LOW, HIGH, 1, -1], "int32"), -1, INT32),
-            exact(whole(3, 8, dtype="uint8"), 0.3, 0.5, FLOAT32),
+            exact(exactly(2**24 + 1, "int32"), exactly([1, 3], "float32"), -(2**24), FLOAT32),
         ],
         ("int32",),
         [refuses(RuntimeError, "not minifw.int64", index(3, 3), 1, 1, INT8, own=True)],
@@ -239,7 +240,7 @@ ENTRIES = [
         "quant.requantize",
         [
             Sample(whole(3, 8, size=5000), whole(8), whole(8, size=HIGH), 4, -100, 90),
-            exact(EXTREMES, 100, HIGH, 24, -128, 127),
+            exact(exactly(100, "int32"), EXTREMES, HIGH, 24, -128, 127),
         ],
         ("int32",),
         [refuses(ValueError, "within int8", whole(3, dtype="int32"), 0, 1, 1, 0, 255, own=True)],
