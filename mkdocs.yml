@@ -37,6 +37,7 @@ nav:
       - fused-ops.md
       - attention.md
       - convolution.md
+      - vision.md
       - sequences.md
       - complex.md
       - strides.md

@@ -131,7 +131,7 @@ class ConvolutionWeightGradient(_Convolution):
 
 
 CONVOLUTION = Convolution()
-VOLUME_CONVOLUTION = Convolution()  # apart, since `fold_batch_norm` scales 4-d filters only
+
 INPUT_GRADIENT, WEIGHT_GRADIENT = ConvolutionInputGradient(), ConvolutionWeightGradient()
 
 
@@ -193,7 +193,7 @@ def convolve(
         x = _lengthened(x, [1 - axis.span % 2 for axis in window])  # an even span needs one more
     out = len(x), len(weight), *output_plane(op, x.shape[2:], window)
     geometry = Geometry(tuple(x.shape), tuple(weight.shape), out, window, groups, channels_last)
-    return (VOLUME_CONVOLUTION if rank == 3 else CONVOLUTION).on(x, weight, geometry)
+    return CONVOLUTION.on(x, weight, geometry)
 
 
 def _convolve_transposed(

@@ -160,3 +160,12 @@ def test_assign_unties_weights_that_differ():
     model[1].weight = model[0].weight
     model.load_state_dict({"0.weight": minifw.eye(2), "1.weight": minifw.ones(2, 2)}, assign=True)
     assert [layer.weight.sum().item() for layer in minifw.compile(model)] == [2, 4]
+
+
+def test_an_older_batch_norm_state_loads():
+    def scenario(fw):
+        norm = fw.nn.BatchNorm1d(2)
+        state = {name: x + 1 for name, x in norm.state_dict().items() if "tracked" not in name}
+        return tuple(norm.load_state_dict(state)), norm.running_mean.tolist()
+
+    both(scenario)

@@ -82,7 +82,7 @@ class FoldBatchNorm(Pass):
             bias = (match.inputs(adder)[BIAS] - widen(mean) if adder else -widen(mean)) * scale
             bias = bias if shift is None else bias + shift
             x = match.inputs(convolution)[0]
-            folded = (filters.tensor(match) * scale.view(-1, 1, 1, 1)).to(x.dtype)
+            folded = (filters.tensor(match) * scale.view(-1, *[1] * (x.ndim - 1))).to(x.dtype)
             z = CONVOLUTION.on(x, folded, convolution.settings["geometry"]).view(shape)
             return apply_channels(z, bias=bias, residual=residual, act=node.settings["act"])
 

@@ -19,6 +19,8 @@ class _BatchNorm(Module):
     _ranks: tuple[int, ...]
     _shapes: str
 
+    _may_be_missing = ("num_batches_tracked",)
+
     def __init__(
         self,
         num_features: int,
