@@ -45,13 +45,6 @@ ROUND_SHIFT = Elementwise(
     _in_int64,
     "x k",
 )
-HIGH_PRODUCT = Elementwise(
-    "high_product",
-    lambda a, b, bits: (a * b + (1 << (bits - 2))) >> (bits - 1),
-    "(a * b + (1LL << (bits - 2))) >> (bits - 1)",
-    _in_int64,
-    "a b bits",
-)
 
 
 def _check_dtype(op: str, name: str, element: Any, allowed: Sequence[dtypes.dtype]) -> None:
@@ -165,7 +158,8 @@ def round_shift(x: Tensor, k: int | Tensor, dtype: dtypes.dtype) -> Tensor:
 
 
 def _rmulh(a: Tensor, b: int | Tensor) -> Tensor:
-    return _saturated(HIGH_PRODUCT(a, b, iinfo(a.dtype).bits), a.dtype)
+    bits, product = iinfo(a.dtype).bits, a.long() * _cast(b, dtypes.int64)
+    return _saturated((product + 2 ** (bits - 2)) >> (bits - 1), a.dtype)
 
 
 def rmulh(a: Tensor, b: int | Tensor) -> Tensor:

@@ -204,6 +204,7 @@ ENTRIES = [
             refuses(RuntimeError, "float32", abs, [t(3)], [1], [0], 1, 0, INT8, own=True),
         ],
         oracle=elemwise,
+        composite=True,
     ),
     Entry(
         "quant.mul_add",
@@ -215,6 +216,7 @@ ENTRIES = [
         ("int32",),
         [refuses(RuntimeError, "not minifw.int64", index(3, 3), 1, 1, INT8, own=True)],
         oracle=mul_add,
+        composite=True,
     ),
     Entry(
         "quant.round_shift",
@@ -235,6 +237,7 @@ ENTRIES = [
         ("int8", "int32"),
         [refuses(ValueError, "within minifw.int8", whole(3, dtype="int8"), 128, own=True)],
         oracle=rmulh,
+        composite=True,
     ),
     Entry(
         "quant.requantize",
@@ -245,5 +248,6 @@ ENTRIES = [
         ("int32",),
         [refuses(ValueError, "within int8", whole(3, dtype="int32"), 0, 1, 1, 0, 255, own=True)],
         oracle=requantize,
+        composite=True,
     ),
 ]

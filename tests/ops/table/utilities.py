@@ -111,6 +111,7 @@ ENTRIES = [
             refuses(ValueError, "5 of 4", t(1, 1, 1, 1, 4), "NCHW4", "NCHW", 5, own=True),
         ],
         oracle=relayout,
+        composite=True,
     ),
     Entry(
         "utils.pack_params",
@@ -122,6 +123,7 @@ ENTRIES = [
             refuses(ValueError, "0 tensors", [], own=True),
         ],
         oracle=pack_params,
+        composite=True,
     ),
     Entry(
         "utils.unpack_params",
@@ -132,6 +134,7 @@ ENTRIES = [
             refuses(RuntimeError, "at most 8", t(8), [(4, 10)], [(6,)]),
         ],
         oracle=unpack_params,
+        composite=True,
     ),
     Entry(
         "utils.check_non_finite",
@@ -145,12 +148,14 @@ ENTRIES = [
         [refuses(RuntimeError, "tensor 1 must be floating", [t(2), index(2, 2)], own=True)],
         call=on_copies,
         oracle=check_non_finite,
+        composite=True,
     ),
     Entry(
         "utils.checksum",
         [Sample(t(3, 7, low=-100, high=100)), Sample(t(3, low=1, high=9), only=("int8",))],
         ("int8", "float32", "bool"),
         oracle=checksum,
+        composite=True,
         waits=True,
     ),
     Entry(
@@ -163,6 +168,7 @@ ENTRIES = [
         ONCE,
         [refuses(RuntimeError, "shapes must match", t(3), t(1), own=True)],
         oracle=max_tensor_diff,
+        composite=True,
         waits=True,
     ),
     Entry(
