@@ -29,19 +29,25 @@ INLINE uint64 modulo(uint64 x, uint64 span, uint64 reciprocal) {
   return left < span ? left : left - span;
 }
 
-template <class T> INLINE Value chance_at(const Args& args, int64 place) {
+// Bernoulli's, from a tensor of T or from one number.
+template <class T> INLINE Pack<Value, PER_BLOCK> chances_from(const Args& args, int64 first) {
+  Pack<Value, PER_BLOCK> chances;
   if constexpr (present<T>) {
-    if (place >= args.count) return 0;
-    const Value chance = widen(static_cast<const T*>(args.parameters[0].pointer)[place]);
-    if (!(chance >= 0 && chance <= 1)) blame(args.check, place);
-    return chance;
+    const T* given = static_cast<const T*>(args.parameters[0].pointer) + first;
+    int bad = -1;
+    EACH(i, PER_BLOCK) {
+      chances[i] = widen(first + i < args.count ? given[i] : T{});
+      if (!(chances[i] >= 0 && chances[i] <= 1)) bad = i;
+    }
+    if (bad >= 0) blame(args.check, first + bad);
   } else {
-    return args.parameters[0].real;
+    EACH(i, PER_BLOCK) chances[i] = args.parameters[0].real;
   }
+  return chances;
 }
 
 template <Distribution KIND>
-INLINE Out sample(const Args& args, const Draws& draws, int64 first, int i) {
+INLINE Out sample(const Args& args, const Draws& draws, int i, Value chance) {
   const Word a = args.parameters[0], b = args.parameters[1];
   if constexpr (KIND == uniform) {
     const Value unit = fraction<PRECISION>(draws[i]);
@@ -56,7 +62,7 @@ INLINE Out sample(const Args& args, const Draws& draws, int64 first, int i) {
     const Value time = -log1p(-open_fraction<Value, BITS>(draws[i])) * Value(a.real);
     return convert<Out>(time > Value(b.real) ? time : Value(b.real));
   } else if constexpr (KIND == bernoulli) {
-    return convert<Out>(open_fraction<Value, BITS>(draws[i]) < chance_at<Chance>(args, first + i));
+    return convert<Out>(open_fraction<Value, BITS>(draws[i]) < chance);
   } else if constexpr (KIND == integers) {
     return convert<Out>(a.integer + int64(modulo(draws[i], b.integer, args.parameters[2].integer)));
   } else {
@@ -70,12 +76,13 @@ KERNEL(THREADS) {
     const int64 block = (own_block() * TURNS + turn) * THREADS + threadIdx.x;
     const int64 first = block * PER_BLOCK;
     if (first >= args.count) return;
+    const auto chances = chances_from<Chance>(args, first);
     const auto words = philox.block(block);
     const uint64 halves[2] = {words[0] | uint64(words[1]) << 32, words[2] | uint64(words[3]) << 32};
     Draws draws;
     EACH(i, PER_BLOCK) draws[i] = halves[i * BITS / 64] >> (i * BITS % 64) & ~0ull >> (64 - BITS);
     Pack<Out, PER_BLOCK> values;
-    EACH(i, PER_BLOCK) values[i] = sample<DISTRIBUTION>(args, draws, first, i);
+    EACH(i, PER_BLOCK) values[i] = sample<DISTRIBUTION>(args, draws, i, chances[i]);
     if (first + PER_BLOCK <= args.count && uint64(args.out) % 16 == 0) {
       *reinterpret_cast<Pack<Out, PER_BLOCK>*>(args.out + first) = values;
     } else {

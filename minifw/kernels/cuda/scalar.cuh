@@ -104,7 +104,8 @@ template <class T> INLINE T erfcinv_of_tail(T x) {
   const T log_x = log(x), w = log_x + log(2 - x), middle = 4.3307 + w / 2;
   T y = sqrt(sqrt(middle * middle - w / 0.147) - middle);
   EACH(step, 3) {
-    const T r = 0.5 / (y * y), series = (1 - r * (1 - 3 * r * (1 - 5 * r))) / (2 * HALF_ROOT_PI * y);
+    const T r = 0.5 / (y * y);
+    const T series = (1 - r * (1 - 3 * r * (1 - 5 * r))) / (2 * HALF_ROOT_PI * y);
     const T scaled = y < 26 ? erfc(y) * exp(y * y) : series;
     y += (log(scaled) - y * y - log_x) * scaled * HALF_ROOT_PI;
   }

@@ -28,7 +28,8 @@ struct Position {
 
 INLINE Position position_of(const Args& args, int slot) {
   const int rank = slot & ((1 << args.span_bits) - 1);
-  if (args.spans_per_row == 1) return {(own_block() * TILE + slot) >> args.span_bits, 0, rank, rank};
+  if (args.spans_per_row == 1)
+    return {(own_block() * TILE + slot) >> args.span_bits, 0, rank, rank};
   const uint32 block = own_block(), spans = args.spans_per_row;
   return {block / spans, block % spans, int64(block % spans) * TILE + rank, rank};
 }
