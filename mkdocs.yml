@@ -34,10 +34,12 @@ nav:
       - inspecting.md
       - extending.md
   - Ops:
+      - operators.md
       - fused-ops.md
       - attention.md
       - convolution.md
       - vision.md
+      - quantisation.md
       - sequences.md
       - complex.md
       - strides.md
