@@ -40,6 +40,7 @@ nav:
       - convolution.md
       - vision.md
       - quantisation.md
+      - random.md
       - sequences.md
       - complex.md
       - strides.md

@@ -21,6 +21,8 @@ from minifw.ops.views import SLICE
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
+LONGEST_LIST_KEY = 31
+
 
 def _is_mask(item: Any) -> bool:
     return isinstance(item, TensorBase) and item._layout.dtype is dtypes.bool
@@ -50,9 +52,17 @@ def _as_index(input: Tensor, item: Any) -> Any:
     return index.to(input.device)
 
 
+def _items_of(key: Any) -> Sequence[Any]:
+    """As in PyTorch, a short list that holds more than numbers stands for a tuple."""
+    if isinstance(key, list) and len(key) <= LONGEST_LIST_KEY:
+        parts = TensorBase, list, tuple, range, np.ndarray, slice, type(None), type(Ellipsis)
+        return key if any(isinstance(item, parts) for item in key) else (key,)
+    return key if isinstance(key, tuple) else (key,)
+
+
 def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     """The view that the key's numbers and slices give, and its dimensions that tensors index."""
-    items = [_as_index(input, item) for item in (key if type(key) is tuple else (key,))]
+    items = [_as_index(input, item) for item in _items_of(key)]
     ellipses = sum(item is Ellipsis for item in items)
     used = sum(x.ndim if _is_mask(x) else x is not None for x in items) - ellipses
     if used > input.ndim or ellipses > 1:

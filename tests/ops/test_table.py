@@ -40,7 +40,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*Triggered internally")  # PyTo
 CLEAR_ERRORS = RuntimeError, IndexError, ValueError, TypeError
 DOUBLES = "float64", "complex128"
 # Modules whose public functions are all ops, apart from SWITCHES.
-NAMESPACES = "fft", "linalg", "quant", "random", "special", "vision"
+NAMESPACES = "fft", "linalg", "quant", "random", "special", "utils", "vision"
 # Some error types changed between PyTorch's releases. minifw follows the pinned one.
 IS_PINNED_TORCH = torch.__version__.startswith("2.13.")
 

@@ -177,7 +177,6 @@ def test_other_names_for_keywords():
         lambda x: minifw.nn.MSELoss(size_average=False),
         lambda x: minifw.nn.BCELoss(None, False),
         lambda x: minifw.nn.functional.cross_entropy(x, x, None, False),
-        lambda x: minifw.nn.functional.interpolate(x, 2, antialias=True),
     ],
 )
 def test_a_keyword_that_minifw_lacks_is_refused(call):
@@ -217,3 +216,32 @@ def test_limits_of_dtypes():
                 wrong()
 
     assert_same_as_torch(scenario, "cpu")
+
+
+def test_antialiasing_is_refused():
+    with pytest.raises(NotImplementedError, match="antialias"):
+        minifw.nn.functional.interpolate(
+            minifw.ones(1, 1, 4, 4), 2, mode="bilinear", antialias=True
+        )
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda fw: [[0, 1], [1, 2]],
+        lambda fw: [fw.tensor([0, 2]), fw.tensor([1, 3])],
+        lambda fw: [fw.tensor(0), fw.tensor(1)],
+        lambda fw: [slice(None), 1],
+        lambda fw: [fw.tensor(1)] * 32,
+        lambda fw: [0, 1],
+    ],
+)
+def test_a_list_of_more_than_numbers_indexes_like_a_tuple(key):
+    def read_and_written(fw):
+        x = fw.arange(12).view(3, 4)
+        read = x[key(fw)].tolist()
+        x[key(fw)] = -1
+        return read, x.tolist()
+
+    assert read_and_written(minifw) == read_and_written(torch)
