@@ -10,9 +10,10 @@ import numpy as np
 from minifw.core import dtypes
 from minifw.core.bad_indices import BAD_WEIGHTS
 from minifw.core.generator import Generator
-from minifw.core.layout import check_dim
+from minifw.core.layout import Layout, check_dim
+from minifw.core.op import Op
 from minifw.ops.creation import Options, blank, filled
-from minifw.ops.elementwise import Elementwise, predicate, widen
+from minifw.ops.elementwise import Elementwise, predicate
 from minifw.ops.random import rand, randint, whole_numbers
 from minifw.ops.requiring import required
 from minifw.ops.scans import first_above
@@ -42,6 +43,42 @@ PART_OF = Elementwise(
     lambda inputs: ([dtypes.float64, dtypes.int64], dtypes.int64),
     "fraction whole",
 )
+# A bad weight finishes first and a zero last, so that either shows among the winners.
+FINISH = Elementwise(
+    "finish",
+    lambda time, rate: np.where(rate >= 0, np.log(time) - np.log(rate), -math.inf),
+    "rate >= 0 ? log(time) - log(rate) : lowest<float32>()",
+    lambda inputs: ([inputs[0].dtype] * 2, inputs[0].dtype),
+    "time rate",
+)
+
+
+class OrderOfRandomKeys(Op):
+    """A kernel may count on the keys to be spread evenly from 0 to 2^63."""
+
+    def infer(self, keys: Layout) -> Layout:
+        return Layout.dense(dtypes.int64, keys.shape)
+
+    def definition(self, keys: Tensor) -> Tensor:
+        return keys.argsort()
+
+
+class Choose(Op):
+    """For each fraction, the index at which its row's weights pass that part of their sum."""
+
+    checks_indices = True
+
+    def infer(self, weights: Layout, fractions: Layout, *, most: float, blamed: str) -> Layout:
+        return Layout.dense(dtypes.int64, fractions.shape)
+
+    def definition(self, weights: Tensor, fractions: Tensor, *, most: float, blamed: str) -> Tensor:
+        largest = weights.amax(-1, True)
+        largest = required(largest, ARE_WEIGHTS(weights.amin(-1, True), largest), blamed)
+        totals = SHARE(weights, largest, most).cumsum(-1)
+        return first_above(totals, PART_OF(fractions, totals[..., -1:]))
+
+
+ORDER_OF_RANDOM_KEYS, CHOOSE = OrderOfRandomKeys(), Choose()
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
@@ -51,7 +88,9 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
     if n - 1 > most:
         raise RuntimeError(f"randperm: {tensor.dtype} holds only {least} to {most}, not {n - 1}.")
     keys = randint(2**63 - 1, (n,), generator=generator, device=tensor.device)
-    return filled(tensor, keys.argsort())
+    if tensor.dtype is dtypes.int64:
+        return ORDER_OF_RANDOM_KEYS(keys, out=tensor)
+    return filled(tensor, ORDER_OF_RANDOM_KEYS(keys))
 
 
 def shuffle(x: Tensor, dim: int = 0, *, generator: Generator | None = None) -> Tensor:
@@ -82,17 +121,13 @@ def multinomial(
         raise RuntimeError(
             f"multinomial: a row needs at least {needed} above zero, but has {size} weights."
         )
-    largest = weights.amax(-1, True)
-    is_valid = ARE_WEIGHTS(weights.amin(-1, True), largest)
-    if needed > 1:
-        is_valid &= (weights > 0).sum(-1, True) >= needed
-    largest = required(largest, is_valid, BAD_WEIGHTS.format("multinomial", needed))
+    blamed = BAD_WEIGHTS.format("multinomial", needed)
     if needed == 1:
-        totals = SHARE(weights, largest, float(2**62 // size)).cumsum(-1)
         shape = (*input.shape[:-1], num_samples)
         fractions = rand(shape, generator=generator, dtype=dtypes.float64, device=input.device)
-        return first_above(totals, PART_OF(fractions, totals[..., -1:]))
+        return CHOOSE(weights, fractions, most=float(2**62 // size), blamed=blamed)
     # A race: each index finishes after an exponential time at its weight's rate.
-    log_rates = widen(weights).log() - widen(largest).log()
-    times = log_rates.new_empty(input.shape).exponential_(generator=generator)
-    return (times.log() - log_rates).topk(num_samples, largest=False).indices
+    times = weights.new_empty(input.shape, dtype=dtypes.widened(input.dtype))
+    times = FINISH(times.exponential_(generator=generator), weights)
+    times, winners = times.topk(needed, largest=False)
+    return required(winners, times.isfinite(), blamed, width=needed)

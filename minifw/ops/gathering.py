@@ -22,12 +22,26 @@ if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
 
-def _coordinates(index: Array, dim: int, size: int, caller: str) -> tuple[Array, ...]:
-    if index.size and not 0 <= index.min() <= index.max() < size:
-        wrong = index[(index < 0) | (index >= size)][0]
+def check_range(index: Array, least: int, size: int, caller: str) -> None:
+    if index.size and not least <= index.min() <= index.max() < size:
+        wrong = index[(index < least) | (index >= size)][0]
         raise IndexError(bad_index_message(caller, wrong, size))
+
+
+def _coordinates(index: Array, dim: int, size: int, caller: str) -> tuple[Array, ...]:
+    check_range(index, 0, size, caller)
     grid = np.indices(index.shape, sparse=True)
     return (*grid[:dim], index, *grid[dim + 1 :])
+
+
+def write_at(x: Array, places: tuple[Array, ...], source: Array, add: bool) -> None:
+    if x.flags.c_contiguous:  # NumPy's unbuffered add is fast only with one flat index
+        places = (np.ravel_multi_index(places, x.shape).reshape(-1),)
+        x, source = x.reshape(-1), source.reshape(-1)
+    if add:
+        np.add.at(x, places, source)
+    else:
+        x[places] = source
 
 
 class Gather(Op):
@@ -59,20 +73,13 @@ class ScatterInto(Op):
     def reference(
         self, x: Array, index: Array, source: Array, *, dim: int, add: bool, caller: str
     ) -> None:
-        places = _coordinates(index, dim, x.shape[dim], caller)
-        if x.flags.c_contiguous:  # NumPy's unbuffered add is fast only with one flat index
-            places = (np.ravel_multi_index(places, x.shape).reshape(-1),)
-            x, source = x.reshape(-1), source.reshape(-1)
-        if add:
-            np.add.at(x, places, source)
-        else:
-            x[places] = source
+        write_at(x, _coordinates(index, dim, x.shape[dim], caller), source, add)
 
     def evaluate(self, signature: Signature) -> Callable[[list[Any], list[Array]], None]:
         return lambda inputs, outputs: self.reference(*inputs, **signature.settings)
 
 
-def _summed_as(element: dtypes.dtype) -> dtypes.dtype:
+def summed_as(element: dtypes.dtype) -> dtypes.dtype:
     """A type that has atomic adds, and that does not drop small terms."""
     return dtypes.widened(element) if element.is_differentiable else dtypes.int64
 
@@ -90,7 +97,7 @@ class Scatter(Op):
     def definition(
         self, x: Tensor, index: Tensor, source: Tensor, *, dim: int, add: bool, caller: str
     ) -> Tensor:
-        element = _summed_as(x.dtype) if add else x.dtype
+        element = summed_as(x.dtype) if add else x.dtype
         result = x._copied_as(Layout.dense(element, x.shape))
         if index.numel():
             settings = {"dim": dim, "add": add, "caller": caller}
@@ -113,15 +120,13 @@ GATHER, SCATTER_INTO, SCATTER = Gather(), ScatterInto(), Scatter()
 def can_scatter_in_place(op: str, target: Tensor, source: Tensor, add: bool) -> bool:
     """If not, the write goes through a copy. Raises if it may not be made at all."""
     has_history = is_recorded(op, target, [source])
-    keeps_type = not add or _summed_as(target.dtype) is target.dtype
+    keeps_type = not add or summed_as(target.dtype) is target.dtype
     return keeps_type and target.numel() > 0 and not has_history
 
 
-def scatter_in_place(x: Tensor, index: Tensor, source: Tensor, **settings: Any) -> None:
-    """Touch only the indexed places. Ask `can_scatter_in_place` first."""
-    if index.numel():
-        operands = [each.clone() if shares_memory(x, each) else each for each in (index, source)]
-        SCATTER_INTO.apply((x, *operands), settings, out=(x,))
+def apart_from(target: Tensor, *operands: Tensor) -> list[Tensor]:
+    """Operands that a write to `target` cannot change."""
+    return [each.clone() if shares_memory(target, each) else each for each in operands]
 
 
 def scattered(op: str, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
@@ -129,7 +134,8 @@ def scattered(op: str, input: Tensor, dim: int, index: Tensor, source: Tensor) -
     x, add = _at_least_1d(input), "add" in op
     settings: dict[str, Any] = {"dim": dim, "add": add, "caller": op.removesuffix("_")}
     if op.endswith("_") and can_scatter_in_place(op, input, source, add):
-        scatter_in_place(x, index, source, **settings)
+        if index.numel():
+            SCATTER_INTO(x, *apart_from(x, index, source), **settings, out=x)
         return input
     result = SCATTER(x, index, source, **settings)
     result = result if input.ndim else result.view(())

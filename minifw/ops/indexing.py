@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
@@ -10,12 +9,11 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from minifw.core import dtypes
-from minifw.core.dtypes import Array
-from minifw.core.layout import broadcast_shapes
 from minifw.core.tensor_base import TensorBase
 from minifw.ops.creation import tensor
-from minifw.ops.elementwise import Elementwise, TensorLike, as_operand, check_representable
-from minifw.ops.gathering import GATHER, SCATTER, can_scatter_in_place, scatter_in_place, spread
+from minifw.ops.elementwise import TensorLike, as_operand, check_representable
+from minifw.ops.gathering import apart_from, can_scatter_in_place
+from minifw.ops.picking import PUT, PUT_INTO, TAKE, picked
 from minifw.ops.views import SLICE
 
 if TYPE_CHECKING:
@@ -49,7 +47,7 @@ def _as_index(input: Tensor, item: Any) -> Any:
         raise IndexError(
             f"tensors used as indices must be int64, int32 or bool, not {index.dtype}."
         )
-    return index.to(input.device)
+    return index if index._storage.backend is input._storage.backend else index.to(input.device)
 
 
 def _items_of(key: Any) -> Sequence[Any]:
@@ -105,86 +103,17 @@ def _sliced(input: Tensor, dim: int, item: slice) -> Tensor:
     return input if length == size else SLICE(input, dim=dim, start=start, length=length, step=step)
 
 
-def _all_int64(inputs: Sequence[Any]) -> tuple[Sequence[dtypes.dtype], dtypes.dtype]:
-    return [dtypes.int64] * len(inputs), dtypes.int64
-
-
-def _wrapped(index: Array, size: Array) -> Any:
-    return np.where((index < 0) & (index >= -size), index + size, index)
-
-
-def _further(row: Array, index: Array, size: Array, step: Array) -> Any:
-    is_bad = (row < 0) | (index < -size) | (index >= size)
-    return np.where(is_bad, -1, row + _wrapped(index, size) * step)
-
-
-WRAPPED = Elementwise(
-    "wrapped_index",
-    _wrapped,
-    "index < 0 && index >= -size ? index + size : index",
-    _all_int64,
-    "index size",
-)
-# A row of -1 stays out of range, whatever the other indices are.
-FURTHER = Elementwise(
-    "further_row",
-    _further,
-    "row < 0 || index < -size || index >= size ? -1 "
-    ": row + (index < 0 ? index + size : index) * step",
-    _all_int64,
-    "row index size step",
-)
-
-
-class _Rows:
-    """Indexing by tensors, restated as picking rows from a table."""
-
-    def __init__(self, view: Tensor, indices: dict[int, Tensor]) -> None:
-        dims, self.indices = list(indices), list(indices.values())
-        try:
-            picked = broadcast_shapes("index", *(index.shape for index in self.indices))
-        except RuntimeError as mismatch:
-            raise IndexError(str(mismatch)) from None
-        self.front = view.movedim(dims, range(len(dims)))  # with the indexed dimensions first
-        self.sizes, self.rest = self.front.shape[: len(dims)], self.front.shape[len(dims) :]
-        self.shape = (*picked, *self.rest)  # of the picked elements, index dimensions first
-        start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
-        # From there to where the result has its index dimensions.
-        self.moves = range(len(picked)), range(start, start + len(picked))
-
-    def packed(self) -> tuple[Tensor, Tensor]:
-        """A table, which may be a copy, and the row in it of each picked element."""
-        table = self.front.reshape(math.prod(self.sizes), *self.rest)
-        steps = [math.prod(self.sizes[dim + 1 :]) for dim in range(len(self.sizes))]
-        return table, self._places(table, steps)
-
-    def in_memory(self) -> tuple[Tensor, Tensor]:
-        """The same, but always a view: the table also has rows between the tensor's own."""
-        if len(self.sizes) == 1:
-            return self.packed()
-        strides, count = self.front.stride(), len(self.sizes)
-        pitch = math.gcd(*strides[:count]) or 1
-        steps = [stride // pitch for stride in strides[:count]]
-        last = sum((size - 1) * step for size, step in zip(self.sizes, steps, strict=True))
-        table = self.front.as_strided((last + 1, *self.rest), (pitch, *strides[count:]))
-        return table, self._places(table, steps)
-
-    def _places(self, table: Tensor, steps: Sequence[int]) -> Tensor:
-        row: Any = 0
-        if len(steps) == 1:  # a bad index is kept, for the error to show
-            row = WRAPPED(self.indices[0], self.sizes[0])
-        else:
-            for along in zip(self.indices, self.sizes, steps, strict=True):
-                row = FURTHER(row, *along)
-        return spread(row, table.shape, 0)
+def _of_one_type(indices: dict[int, Tensor]) -> list[Tensor]:
+    tensors = list(indices.values())
+    is_mixed = len({index._layout.dtype for index in tensors}) > 1
+    return [index.long() for index in tensors] if is_mixed else tensors
 
 
 def getitem(input: Tensor, key: Any) -> Tensor:
     view, indices = _apply_basic(input, key)
     if not indices:
         return input.view(input.shape) if view is input else view
-    rows = _Rows(view, indices)
-    return GATHER(*rows.packed(), dim=0, caller="index").view(rows.shape).movedim(*rows.moves)
+    return TAKE(view, *_of_one_type(indices), dims=tuple(indices))
 
 
 def setitem(input: Tensor, key: Any, value: TensorLike) -> None:
@@ -207,19 +136,17 @@ def _put(input: Tensor, key: Any, value: TensorLike, add: bool) -> None:
     if not indices:
         (view.add_ if add else view.copy_)(_without_leading_ones(value, view.ndim))
         return
-    rows = _Rows(view, indices)
-    values = _without_leading_ones(value, len(rows.shape))
-    source = values.to(view) if isinstance(values, TensorBase) else view.new_full((), values)
-    target_shape = view.new_empty(()).expand(rows.shape).movedim(*rows.moves).shape
-    source = source.expand(target_shape).movedim(*rows.moves[::-1])
-    settings: dict[str, Any] = {"dim": 0, "add": add, "caller": "index"}
-    if can_scatter_in_place("index_put_", view, source, add):
-        table, places = rows.in_memory()
-        scatter_in_place(table, places, source.reshape(places.shape), **settings)
-    else:
-        table, places = rows.packed()
-        table = SCATTER(table, places, source.reshape(places.shape), **settings)
-        rows.front.copy_(table.view(rows.front.shape))
+    dims, tensors = tuple(indices), _of_one_type(indices)
+    shape = picked(view._layout, tuple([index._layout for index in tensors]), dims).shape
+    source = _without_leading_ones(value, len(shape))
+    if not isinstance(source, TensorBase):
+        source = view.new_full((), source)
+    source = source.to(view)
+    source = source if source._layout.shape == shape else source.expand(shape)
+    if not can_scatter_in_place("index_put_", view, source, add):
+        view.copy_(PUT(view, source, *tensors, dims=dims, add=add))
+    elif source.numel():
+        PUT_INTO(view, *apart_from(view, source, *tensors), dims=dims, add=add, out=view)
 
 
 def index_put_(

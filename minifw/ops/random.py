@@ -40,6 +40,14 @@ def _open_fractions(key: Array, call: int, layout: Layout, wide: np.dtype[Any]) 
     return philox.open_fractions(numbers, wide).reshape(layout.shape)
 
 
+def _high_product(x: Array, y: int) -> Any:
+    """The upper half of a 128-bit product."""
+    (x_high, x_low), (y_high, y_low) = (x >> 32, x & 0xFFFFFFFF), divmod(y, 2**32)
+    middle = x_high * y_low + (x_low * y_low >> 32)
+    carry = (middle & 0xFFFFFFFF) + x_low * y_high
+    return x_high * y_high + (middle >> 32) + (carry >> 32)
+
+
 class Sampler(Op):
     """Fills a contiguous `layout`. `key` and `call` come from `Generator._draw`."""
 
@@ -94,10 +102,10 @@ class Bernoulli(Sampler):
 
 
 class Integers(Sampler):
-    """From 64 bits each, so that the bias of the remainder is negligible."""
+    """The span times a fraction of 64 bits, so that the bias is negligible."""
 
     def reference(self, key: Array, call: int, low: int, span: int, *, layout: Layout) -> Any:
-        offsets = philox.draws(key, call, layout.numel, 64) % np.uint64(span)
+        offsets = _high_product(philox.draws(key, call, layout.numel, 64), span)
         return (offsets.astype(np.int64) + low).reshape(layout.shape)
 
 

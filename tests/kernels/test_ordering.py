@@ -1,10 +1,11 @@
-"""The scan and the sort, at sizes where a row spans several blocks."""
+"""The scan, the sorts and the weighted choice, at sizes where a row spans several blocks."""
 
 import numpy as np
 import pytest
 import torch
 
 import minifw
+from minifw.ops.choosing import CHOOSE, ORDER_OF_RANDOM_KEYS
 from tests.oracle import assert_close, make, values
 
 RANDOM = np.random.default_rng(0)
@@ -45,3 +46,25 @@ def test_sort_and_topk_are_stable_across_tiles(shape, element, cuda):
 def test_sort_of_runs_that_do_not_interleave(cuda):
     x = minifw.arange(9000.0, device=cuda)
     assert x.argsort().tolist() == x.argsort(descending=True).tolist()[::-1] == list(range(9000))
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 5000])
+def test_random_keys_are_ordered_stably_even_if_their_top_bits_tie(size, cuda):
+    keys = RANDOM.integers(0, 2**63 - 4, size)
+    keys = RANDOM.choice(keys, size) + RANDOM.integers(0, 3, size)
+    found = ORDER_OF_RANDOM_KEYS(make(minifw, keys, cuda))
+    np.testing.assert_array_equal(values(found), keys.argsort(kind="stable"))
+
+
+@pytest.mark.parametrize("shape", [(40, 1), (40, 7), (9, 1000), (4, 5000)], ids=str)
+def test_one_choice_for_each_row_is_that_of_the_cpu(shape, cuda):
+    weights = (RANDOM.random(shape) ** 8 * (RANDOM.random(shape) < 0.5)).astype(np.float32)
+    weights[:, shape[1] // 2] += 0.1
+    fractions = RANDOM.random((shape[0], 1))
+    fractions[:2, 0] = 0, np.nextafter(1, 0)
+    found, expected = (
+        CHOOSE(*(make(minifw, x, device) for x in (weights, fractions)), most=2.0**48, blamed="")
+        for device in (cuda, "cpu")
+    )
+    assert found.tolist() == expected.tolist()
+    assert np.take_along_axis(weights, values(found).astype(int), 1).all()

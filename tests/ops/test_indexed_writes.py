@@ -90,3 +90,20 @@ def test_backward_notices_a_write_to_what_it_saved():
     x[[0], [1]] = 5
     with pytest.raises(RuntimeError, match=r"in-?place"):
         loss.backward()
+
+
+@pytest.mark.parametrize("width", [8, 9, 12])
+@pytest.mark.parametrize("start", [0, 1, 4])
+def test_whole_rows_move_whatever_their_alignment(start, width, device):
+    def moved(library, device):
+        table = make(library, np.arange(5 * 3 * 16, dtype=np.float32), device).view(5, 3, 16)
+        window, rows = table[..., start : start + width], library.tensor([4, -5], device=device)
+        window[rows, rows % 3] = window[rows // 2, rows % 2]
+        return table
+
+    assert_close(moved(minifw, device), moved(torch, "cpu"), exact=True)
+
+
+def test_a_bad_index_among_several_is_named(device):
+    with pytest.raises(IndexError, match="index -7 is out of range for size 6"):
+        minifw.zeros(4, 6, device=device)[[0, 1], [2, -7]].tolist()

@@ -8,7 +8,7 @@ from scipy import stats
 
 import minifw
 from minifw.nn import functional as F
-from minifw.ops.philox import CHUNK, philox
+from minifw.ops.philox import CHUNK, draws, philox
 from tests.oracle import assert_close, values
 
 UNLIKELY = 1e-3
@@ -139,3 +139,19 @@ def test_backward_draws_the_forward_mask_again(device):
     F.dropout(ones, 0.4)
     kept.sum().backward()
     assert_close(ones.grad, kept, exact=True)
+
+
+@pytest.mark.parametrize("span", [7, 2**32 + 1, 2**63 - 1])
+def test_integers_are_the_span_times_a_fraction_of_64_bits(span, device):
+    minifw.manual_seed(5)
+    found = minifw.randint(span, (50,), device=device).tolist()
+    bits = draws(np.array([5, 0]), 0, 50, 64).tolist()
+    assert found == [each * span >> 64 for each in bits]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("row", [[1, 1, -1], [1, 1, np.nan], [1, 1, np.inf], [0, 0, 0]], ids=str)
+def test_multinomial_names_the_row_of_bad_weights(row, count, device):
+    weights = minifw.tensor([[1.0, 2, 3], [1, 2, 0], row], device=device)
+    with pytest.raises(RuntimeError if device == "cpu" else IndexError, match="row 2 of"):
+        weights.multinomial(count).tolist()

@@ -58,6 +58,9 @@ def test_deterministic_sums_follow_the_order_of_the_indices(device):
     for look_up in (F.embedding, lambda ids, table: table[ids]):
         (grad,) = minifw.autograd.grad(look_up(ids.to(device), table), table, values.to(device))
         assert minifw.equal(grad.cpu(), expected)
+    key = ids.to(device).view(20, 15, 1) - 5, minifw.arange(4, device=device)
+    added = table.detach().index_put(key, values.to(device).view(20, 15, 4), accumulate=True)
+    assert minifw.equal(added.cpu(), expected)
     places = ids.to(device)[:, None].expand(300, 4)
     last = table.detach().scatter(0, places, values.to(device))
     assert minifw.equal(last[ids[-1]].cpu(), values[-1])

@@ -10,10 +10,11 @@ from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda import ordering, solvers
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
-from minifw.kernels.cuda.shaping import THREADS, index_type, strides_fields, value_type
+from minifw.kernels.cuda.shaping import THREADS, WARP, index_type, strides_fields, value_type
 from minifw.kernels.shaping import all_contiguous, ceil_div, merged
 
 TURNS = 4  # Philox blocks for each thread of random.cu, which share its round keys
+LONGEST_ROW = 2**20  # that one block of choose.cu reads sooner than the whole card scans it
 
 
 def plan_arange(backend: CudaBackend, signature: Signature) -> Plan:
@@ -51,10 +52,7 @@ def plan_random(backend: CudaBackend, signature: Signature) -> Plan | None:
 
     def launch(arguments: Sequence[Any]) -> None:
         key, call, *parameters, target, _ = arguments
-        if distribution == "integers":
-            reciprocal = (2**64 - 1) // parameters[1]
-            parameters.append(reciprocal - (reciprocal >> 63 << 64))  # the same bits, signed
-        kernel(blocks, key, call, target, out.numel, *[*parameters, 0, 0][:3], *check)
+        kernel(blocks, key, call, target, out.numel, *[*parameters, 0][:2], *check)
 
     return Plan(launch)
 
@@ -84,17 +82,32 @@ def plan_rejection(backend: CudaBackend, signature: Signature) -> Plan:
     return Plan(lambda arguments: kernel(ceil_div(out.numel, THREADS), *arguments[:5], *fields))
 
 
+def plan_choose(backend: CudaBackend, signature: Signature) -> Plan | None:
+    weights, fractions = signature.inputs
+    size = weights.shape[-1]
+    if not all_contiguous(signature) or fractions.shape[-1] > 1 or size > LONGEST_ROW:
+        return None
+    threads = WARP if size <= 1024 else 1024
+    kernel = Kernel(
+        backend, "choose", threads, T=weights, Value=value_type(weights), ROW_THREADS=threads
+    )
+    fields = size, signature.settings["most"], *backend.index_check(signature.settings["blamed"])
+    return Plan(lambda arguments: kernel(fractions.numel, *arguments[:3], *fields))
+
+
 def plan_require(backend: CudaBackend, signature: Signature) -> Plan | None:
     if not all_contiguous(signature):
         return None
     (out,) = signature.outputs
     kernel = Kernel(backend, "require", THREADS, T=out)
-    fields = out.numel, *backend.index_check(signature.settings["blamed"])
+    width, blamed = signature.settings["width"], signature.settings["blamed"]
+    fields = out.numel, width, *backend.index_check(blamed)
     return Plan(lambda arguments: kernel(ceil_div(out.numel, THREADS), *arguments[:3], *fields))
 
 
 PLANNERS = {
     "arange": plan_arange,
+    "choose": plan_choose,
     "random": plan_random,
     "rejection": plan_rejection,
     "require": plan_require,

@@ -1,36 +1,37 @@
-// indexed: gather, scatter and scatter-add along one dimension.
+// indexed: read or write a table at the places that index tensors name.
 //
-// Gather       values[p] = table[p, with index[p] along the dimension]
+// Gather       values[p] = table[p, with indices[p] along their dimensions]
 // Scatter      table[the same place] = values[p], or += with atomics, in no fixed order
 //
-// All three tensors may have any strides. A bad index reads zero and writes nothing.
-#include "strided.cuh"
+// A thread moves VECTOR neighbours that share their indices. A bad index reads zero and writes
+// nothing.
+#include "indexed.cuh"
 
 struct Args {
-  T* table;
-  const Id* index;
-  T* values;
-  int64 count, size, step;  // of the table along the indexed dimension
-  IndexCheck check;
-  Strides<3, RANK> strides;
+  T *table, *values;
+  Indices indices;
+  int64 count;
+  Strides<OPERANDS, RANK> strides;
 };
+
+using Moved = Pack<T, VECTOR>;
 
 INLINE void atomicAdd(int64* address, int64 value) {
   atomicAdd(reinterpret_cast<uint64*>(address), uint64(value));
 }
 
-template <class Element> INLINE void scatter(Element* place, Element value) {
-  if constexpr (ADDS) atomicAdd(place, value);
-  else *place = value;
+template <class Element> INLINE void scatter(Element* place, const Element* values) {
+  if constexpr (ADDS) atomicAdd(place, *values);
+  else *reinterpret_cast<Moved*>(place) = *reinterpret_cast<const Moved*>(values);
 }
 
 KERNEL(THREADS) {
   if (global_thread() >= args.count) return;
-  Index offsets[3];
+  Index offsets[OPERANDS];
   args.strides.locate(global_thread(), offsets);
-  const int64 index = args.index[offsets[1]];
-  const bool valid = args.check.passes(index, args.size);
-  T* place = args.table + offsets[0] + (valid ? index * args.step : 0);
-  if (GATHERS) args.values[offsets[2]] = valid ? *place : T{};
-  else if (valid) scatter(place, args.values[offsets[2]]);
+  const Place place = args.indices.place_at(offsets);
+  T *stored = args.table + place.offset, *values = args.values + offsets[1];
+  if (GATHERS)
+    *reinterpret_cast<Moved*>(values) = place.is_valid ? *reinterpret_cast<Moved*>(stored) : Moved{};
+  else if (place.is_valid) scatter(stored, values);
 }

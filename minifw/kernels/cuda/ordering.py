@@ -1,4 +1,4 @@
-"""Launches the kernels that follow a row's order: scan.cu, the sort, and first_above.cu."""
+"""Launches the kernels that follow a row's order: scan.cu, the sorts, and first_above.cu."""
 
 from __future__ import annotations
 
@@ -83,6 +83,30 @@ def plan_argsort(backend: CudaBackend, signature: Signature) -> Plan | None:
     return Plan(launch, min(len(widths), 2) * buffer_bytes, 1 + len(widths))
 
 
+def plan_order_of_random_keys(backend: CudaBackend, signature: Signature) -> Plan | None:
+    size = signature.inputs[0].numel
+    if not all_contiguous(signature) or size >= 2**31:
+        return None
+    clear, count, place, rank = (
+        Kernel(backend, "bucket_sort", THREADS, STAGE=stage)
+        for stage in ("clear", "count", "place", "rank")
+    )
+    buckets = max(next_power_of_two(size) // 2, 2)
+    scan = _scan(backend, dtypes.int32, (1, buckets, 1), False)
+    by_key, by_bucket = ceil_div(size, THREADS), ceil_div(buckets, THREADS)
+
+    def launch(arguments: Sequence[Any]) -> None:
+        bounds = arguments[2] + 8 * size
+        fields = *arguments[:3], bounds, size, buckets, 64 - buckets.bit_length()
+        clear(by_bucket, *fields)
+        count(by_key, *fields)
+        scan.launch((bounds, bounds, bounds + 4 * buckets))
+        place(by_key, *fields)
+        rank(by_bucket, *fields)
+
+    return Plan(launch, 8 * size + 4 * buckets + scan.workspace, 4 + scan.kernels)
+
+
 def plan_first_above(backend: CudaBackend, signature: Signature) -> Plan | None:
     if not all_contiguous(signature):
         return None
@@ -92,4 +116,9 @@ def plan_first_above(backend: CudaBackend, signature: Signature) -> Plan | None:
     return Plan(lambda given: kernel(ceil_div(targets.numel, THREADS), *given[:3], *fields))
 
 
-PLANNERS = {"argsort": plan_argsort, "cumsum": plan_cumsum, "first_above": plan_first_above}
+PLANNERS = {
+    "argsort": plan_argsort,
+    "cumsum": plan_cumsum,
+    "first_above": plan_first_above,
+    "order_of_random_keys": plan_order_of_random_keys,
+}

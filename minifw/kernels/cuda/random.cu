@@ -8,7 +8,7 @@ struct Args {
   Draw draw;
   Out* out;
   int64 count;
-  Word parameters[3];  // the op's own, and for integers then 2^64 / span
+  Word parameters[2];
   IndexCheck check;
 };
 
@@ -16,18 +16,12 @@ constexpr int PER_BLOCK = 128 / BITS;
 using Draws = Pack<uint64, PER_BLOCK>;
 
 template <int SIGNIFICANT> INLINE Value fraction(uint64 bits) {
-  return Value(bits >> (BITS - SIGNIFICANT)) / Value(1ull << SIGNIFICANT);
+  return as_number<Value, BITS>(bits >> (BITS - SIGNIFICANT)) / Value(1ull << SIGNIFICANT);
 }
 
 // Never fused with a sum, so that scaled uniform draws have the CPU's bits.
 INLINE float rounded_product(float x, float y) { return __fmul_rn(x, y); }
 INLINE double rounded_product(double x, double y) { return __dmul_rn(x, y); }
-
-// A 64-bit division would take longer than Philox does. The quotient here is at most 1 short.
-INLINE uint64 modulo(uint64 x, uint64 span, uint64 reciprocal) {
-  const uint64 left = x - __umul64hi(x, reciprocal) * span;
-  return left < span ? left : left - span;
-}
 
 // Bernoulli's, from a tensor of T or from one number.
 template <class T> INLINE Pack<Value, PER_BLOCK> chances_from(const Args& args, int64 first) {
@@ -54,17 +48,19 @@ INLINE Out sample(const Args& args, const Draws& draws, int i, Value chance) {
     return convert<Out>(rounded_product(unit, Value(b.real)) + Value(a.real));
   } else if constexpr (KIND == normal) {
     constexpr int FULL = BITS == 64 ? 53 : BITS - 8;
-    const Value radius = sqrt(-2 * log(1 - fraction<FULL>(draws[i & ~1])));
+    const Value inside = fraction<FULL>(draws[i & ~1]);
+    const Value radius = quick_root(2 * minus_log(1 - inside, inside));
     const Value turns = fraction<FULL>(draws[i | 1]);
     const Value unit = radius * (i & 1 ? sine_of_turns(turns) : cosine_of_turns(turns));
     return convert<Out>(unit * Value(b.real) + Value(a.real));
   } else if constexpr (KIND == exponential) {
-    const Value time = -log1p(-open_fraction<Value, BITS>(draws[i])) * Value(a.real);
+    const Value past = open_fraction<Value, BITS>(draws[i]);
+    const Value time = minus_log(1 - past, past) * Value(a.real);
     return convert<Out>(time > Value(b.real) ? time : Value(b.real));
   } else if constexpr (KIND == bernoulli) {
     return convert<Out>(open_fraction<Value, BITS>(draws[i]) < chance);
   } else if constexpr (KIND == integers) {
-    return convert<Out>(a.integer + int64(modulo(draws[i], b.integer, args.parameters[2].integer)));
+    return convert<Out>(a.integer + int64(__umul64hi(draws[i], b.integer)));
   } else {
     return convert<Out>(int64(draws[i]) >= a.integer);
   }

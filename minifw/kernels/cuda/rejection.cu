@@ -40,15 +40,15 @@ INLINE GammaParts gamma_parts(Value shape, const Stream& stream, int lane) {
     const auto words = stream.block(2 * attempt + lane);
     Value u[4];
     EACH(i, 4) u[i] = open_fraction<Value, 32>(words[i]);
-    const Value x = sqrt(-2 * log(u[0])) * cosine_of_turns(u[1]), t = c * x;
+    const Value x = quick_root(2 * minus_log(u[0])) * cosine_of_turns(u[1]), t = c * x;
     if (t <= -1) continue;
     if (u[2] >= 1 - Value(0.0331) * (x * x) * (x * x)) {
       const Value series = -t * t * t * t * (Value(0.25) - t * (Value(0.2) - t * Value(1. / 6)));
       const Value direct = log1p(t) - t * (1 - t * (Value(0.5) - t * Value(1. / 3)));
-      if (log(u[2]) >= d * (fabs(t) < Value(0.02) ? series : direct) * 3) continue;
+      if (-minus_log(u[2]) >= d * (fabs(t) < Value(0.02) ? series : direct) * 3) continue;
     }
     const Value near_d = d + d * (t * (3 + t * (3 + t))), cubed = d * (1 + t) * (1 + t) * (1 + t);
-    return {fabs(t) < Value(0.02) ? near_d : cubed, shape < 1 ? log(u[3]) : 0};
+    return {fabs(t) < Value(0.02) ? near_d : cubed, shape < 1 ? -minus_log(u[3]) : 0};
   }
   return {d, 0};
 }
@@ -71,10 +71,12 @@ INLINE double wide_fraction(const Pack<uint32, 4>& words, int half) {
   return open_fraction<double, 64>(words[2 * half] | uint64(words[2 * half + 1]) << 32);
 }
 
-INLINE double log_poisson_mass(double k, double rate) {
-  if (k < 16) return k * log(rate) - rate - lgamma(k + 1);
-  const double stirling = (1. / 12 - 1 / (360 * k * k)) / k + log(6.283185307179586 * k) / 2;
-  return (k - rate) - k * log1p((k - rate) / rate) - stirling;
+// Whether `height` is at most the mass at k. Divisions and logarithms are what take the time.
+INLINE bool is_under_mass(double height, double k, double rate) {
+  if (k < 16) return log(height) <= k * log(rate) - rate - lgamma(k + 1);
+  const double inverse = 1 / k, stirling = (1. / 12 - inverse * inverse * (1. / 360)) * inverse;
+  const double exponent = (k - rate) + k * log1p((rate - k) * inverse) - stirling;
+  return log(height * height * (6.283185307179586 * k)) <= 2 * exponent;
 }
 
 INLINE double poisson_draw(double rate, const Stream& stream) {
@@ -88,10 +90,10 @@ INLINE double poisson_draw(double rate, const Stream& stream) {
     const auto words = stream.block(attempt);
     const double u = wide_fraction(words, 0) - 0.5, v = wide_fraction(words, 1), s = 0.5 - fabs(u);
     const double k = floor((2 * a / s + b) * u + rate + 0.43);
-    if (s >= 0.07 && v <= 0.9277 - 3.6224 / (b - 2)) return k;
+    if (s >= 0.07 && (0.9277 - v) * (b - 2) >= 3.6224) return k;
     if (k < 0 || (s < 0.013 && v > s)) continue;
-    const double height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (s * s) + b);
-    if (log(height) <= log_poisson_mass(k, rate)) return k;
+    const double height = v * (1.1239 * (b - 3.4) + 1.1328) * s * s / ((b - 3.4) * (a + b * s * s));
+    if (is_under_mass(height, k, rate)) return k;
   }
   return floor(rate);
 }

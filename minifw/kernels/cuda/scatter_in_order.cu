@@ -1,17 +1,17 @@
 // scatter_in_order: indexed.cu's scatter and scatter-add, with the same bits in every run.
 //
-// Each line along the indexed dimension has several owners, who share out the table's places. An
-// owner walks the whole line in order and writes only its own places, so nothing is atomic.
-#include "strided.cuh"
+// A line is all the values that could meet in one place. It has several owners, who share out the
+// table's rows. An owner walks the whole line in order and writes only its own rows, so nothing is
+// atomic.
+#include "indexed.cuh"
 
 struct Args {
   T* table;
-  const Id* index;
   const T* values;
-  int64 lines, owners, length, size;
-  int64 steps[3];  // of the three tensors along the indexed dimension
-  IndexCheck check;
-  Strides<3, RANK> strides;  // from a line to where it starts
+  Indices indices;
+  int64 lines, owners, length;
+  Strides<OPERANDS, RANK> to_line;
+  Strides<OPERANDS, LINE_RANK> along_line;
 };
 
 template <class Element> INLINE void scatter(Element& place, Element value) {
@@ -22,12 +22,13 @@ template <class Element> INLINE void scatter(Element& place, Element value) {
 KERNEL(THREADS) {
   const int64 owner = global_thread() / args.lines;
   if (owner >= args.owners) return;
-  Index starts[3];
-  args.strides.locate(global_thread() % args.lines, starts);
+  Index starts[OPERANDS], offsets[OPERANDS];
+  args.to_line.locate(global_thread() % args.lines, starts);
   for (int64 i = 0; i < args.length; ++i) {
-    const int64 index = args.index[starts[1] + i * args.steps[1]];
-    if (args.check.passes(index, args.size) && Index(index) % Index(args.owners) == owner)
-      scatter(args.table[starts[0] + index * args.steps[0]],
-              args.values[starts[2] + i * args.steps[2]]);
+    args.along_line.locate(i, offsets);
+    EACH(operand, OPERANDS) offsets[operand] += starts[operand];
+    const Place place = args.indices.place_at(offsets);
+    if (place.is_valid && place.row % Index(args.owners) == owner)
+      scatter(args.table[place.offset], args.values[offsets[1]]);
   }
 }

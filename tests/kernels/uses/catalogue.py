@@ -6,4 +6,6 @@ def use(backend, dtype):
     x.uniform_().exponential_().bernoulli().multinomial(1)
     minifw.random.gamma(x), minifw.random.beta(x, x), minifw.poisson(x)
     minifw.randperm(3000, device=backend.device)
+    x[x.long()[0], x.long()[1]] = x[x.long()[0, :5]].sum()
+    x.multinomial(2)
     x.argsort(), x.cumsum(0)
