@@ -39,6 +39,7 @@ train: $(VENV)/installed-train$(EXTRA)
 	$(VENV)/bin/minifw train $(if $(FILE),"$(FILE)") $(ARGS)
 
 test: $(TEST_VENV)/installed-test$(EXTRA)
+	$(TEST_VENV)/bin/python -m compileall -q minifw
 	$(TEST_VENV)/bin/python -m pytest -n auto $(ARGS)
 
 lint: $(VENV)/installed-lint

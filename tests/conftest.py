@@ -4,6 +4,7 @@ CUDA is the simulator by default, and a real GPU with `pytest --device cuda`.
 """
 
 import functools
+import os
 import sys
 
 import pytest
@@ -24,6 +25,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU, so runs only with --device cuda")
     config.addinivalue_line("markers", "download: needs a model hub, so runs only with --download")
+    if config.getoption("numprocesses", None):  # the workers fill the cores already
+        os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
     if config.getoption("--device") == "cuda" and not minifw.cuda.is_available():
         raise pytest.UsageError("--device cuda: no usable GPU was found. Run `minifw doctor`.")
 

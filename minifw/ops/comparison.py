@@ -132,6 +132,11 @@ def bitwise_right_shift(input: TensorLike, other: TensorLike) -> Tensor:
     return RIGHT_SHIFT(input, other)
 
 
+IS_FINITE = Elementwise(
+    "isfinite", np.isfinite, "x > lowest<float32>() && x < highest<float32>()", predicate, "x"
+)
+
+
 def isnan(input: Tensor) -> Tensor:
     return NE(input, input)
 
@@ -145,7 +150,7 @@ def isinf(input: Tensor) -> Tensor:
 def isfinite(input: Tensor) -> Tensor:
     if input.dtype.is_complex:
         return isfinite(input.real) & isfinite(input.imag)
-    return LT(input, float("inf")) & LT(float("-inf"), input)
+    return IS_FINITE(input)
 
 
 @overload

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
 LONGEST_LIST_KEY = 31
+LISTED = list, tuple, range, np.ndarray, bool, np.bool_  # what stands for a tensor in a key
 
 
 def _is_mask(item: Any) -> bool:
@@ -30,7 +31,7 @@ def _as_index(input: Tensor, item: Any) -> Any:
     """A key's item as None, an Ellipsis, a slice, an int or a tensor on the input's device."""
     if item is None or item is Ellipsis or type(item) in (int, slice):
         return item
-    if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
+    if isinstance(item, LISTED):
         item = tensor(item, device=input.device)
         item = item if item.numel() or _is_mask(item) else item.long()
     if not isinstance(item, TensorBase):
@@ -60,9 +61,13 @@ def _items_of(key: Any) -> Sequence[Any]:
 
 def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     """The view that the key's numbers and slices give, and its dimensions that tensors index."""
-    items = [_as_index(input, item) for item in _items_of(key)]
-    ellipses = sum(item is Ellipsis for item in items)
-    used = sum(x.ndim if _is_mask(x) else x is not None for x in items) - ellipses
+    items, ellipses, used = [], 0, 0
+    for given in _items_of(key):
+        items.append(item := _as_index(input, given))
+        if item is Ellipsis:
+            ellipses += 1
+        elif item is not None:
+            used += item.ndim if _is_mask(item) else 1
     if used > input.ndim or ellipses > 1:
         raise IndexError(f"too many indices for a tensor of shape {tuple(input.shape)}.")
     view, dim = input, 0
@@ -95,6 +100,8 @@ def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
 
 
 def _sliced(input: Tensor, dim: int, item: slice) -> Tensor:
+    if item.start is item.stop is item.step is None:
+        return input
     size = input._layout.shape[dim]
     start, stop, step = item.indices(size)
     if step < 0:
@@ -117,7 +124,7 @@ def getitem(input: Tensor, key: Any) -> Tensor:
 
 
 def setitem(input: Tensor, key: Any, value: TensorLike) -> None:
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, (list, tuple, np.ndarray)):
         value = tensor(value, dtype=input.dtype, device=input.device)
     elif isinstance(value, float) and input.is_floating_point():
         with np.errstate(over="ignore"):  # unlike a fill, an assignment may round to infinity
@@ -141,7 +148,8 @@ def _put(input: Tensor, key: Any, value: TensorLike, add: bool) -> None:
     source = _without_leading_ones(value, len(shape))
     if not isinstance(source, TensorBase):
         source = view.new_full((), source)
-    source = source.to(view)
+    if source._storage.backend is not view._storage.backend or source.dtype is not view.dtype:
+        source = source.to(view)
     source = source if source._layout.shape == shape else source.expand(shape)
     if not can_scatter_in_place("index_put_", view, source, add):
         view.copy_(PUT(view, source, *tensors, dims=dims, add=add))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
@@ -206,6 +207,7 @@ def randn_like(
     return sample_into(NORMAL, tensor, generator, *moments("randn", tensor, 0, 1))
 
 
+@functools.cache
 def whole_numbers(element: dtypes.dtype) -> tuple[int, int]:
     """The ends of the range in which a type holds every integer."""
     if element.category == dtypes.INTEGER:

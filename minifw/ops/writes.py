@@ -91,10 +91,11 @@ def clashes(target: Tensor, source: TensorLike) -> bool:
     have_addresses = source._storage.owner is not None and target._storage.owner is not None
     if not have_addresses and source._storage.writes is not target._storage.writes:
         return False
-    if (source._layout, source._pointer) == (target._layout, target._pointer):
+    start, own_start = source._pointer, target._pointer
+    if start == own_start and source._layout == target._layout:
         return False
-    ends = (x._pointer + x._layout.nbytes for x in (source, target))
-    return max(source._pointer, target._pointer) < min(ends)
+    ends = start + source._layout.nbytes, own_start + target._layout.nbytes
+    return max(start, own_start) < min(ends)
 
 
 def _has_history(value: TensorLike) -> bool:

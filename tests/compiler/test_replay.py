@@ -222,7 +222,7 @@ def test_a_long_chain_needs_no_recursion():
     @minifw.compile
     def chain():
         y = x
-        for _ in range(20000):
+        for _ in range(5 * limit):
             y = y + 1
         y.sum().backward()
         return y
@@ -230,7 +230,7 @@ def test_a_long_chain_needs_no_recursion():
     x.grad = minifw.zeros(2)
     for _ in range(2):
         y = chain()
-    assert (y.tolist(), x.grad.tolist()) == ([20000] * 2, [2] * 2)
+    assert (y.tolist(), x.grad.tolist()) == ([5 * limit] * 2, [2] * 2)
     assert counts(chain) == (1, 0) and sys.getrecursionlimit() == limit
 
 

@@ -60,7 +60,7 @@ def compiled_files(monkeypatch):
         backends._backend_named.cache_clear()
         work(backend)
         for source in backend.runtime.sources:
-            assert compile_cubin(source, capability).startswith(b"\x7fELF")
+            assert compile_cubin(source, capability, "--Ofast-compile=max").startswith(b"\x7fELF")
         return set(backend.runtime.sources.values())
 
     yield run

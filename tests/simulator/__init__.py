@@ -126,6 +126,7 @@ class SimulatedRuntime(Runtime):
             include = ["-include", self.folder / "simulator.h", "-I", KERNELS]
             # Symbolic binding keeps one kernel's constants out of another's inline functions.
             link = ["-shared", "-nostdlib", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-xc++"]
+            link.append("-fno-use-linker-plugin")  # a tenth of a small kernel's build
             return ctypes.CDLL(build(target, source + ENTRY, *KERNEL_FLAGS, *include, *link))
 
         def run(grid, threads, arguments):

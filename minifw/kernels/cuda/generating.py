@@ -13,7 +13,7 @@ from minifw.kernels.cuda.backend import CudaBackend, Kernel
 from minifw.kernels.cuda.shaping import THREADS, WARP, index_type, strides_fields, value_type
 from minifw.kernels.shaping import all_contiguous, ceil_div, merged
 
-TURNS = 4  # Philox blocks for each thread of random.cu, which share its round keys
+TURNS = 4  # draws for each thread of a sampler, which share its round keys
 LONGEST_ROW = 2**20  # that one block of choose.cu reads sooner than the whole card scans it
 
 
@@ -72,6 +72,7 @@ def plan_rejection(backend: CudaBackend, signature: Signature) -> Plan:
         Second=tensors[1],
         Index=index_type(out, *filter(None, tensors)),
         RANK=len(sizes),
+        TURNS=TURNS,
         DISTRIBUTION=settings["distribution"],
     )
     fields = (
@@ -79,7 +80,8 @@ def plan_rejection(backend: CudaBackend, signature: Signature) -> Plan:
         *backend.index_check(settings["blamed"]),
         *strides_fields(sizes, steps),
     )
-    return Plan(lambda arguments: kernel(ceil_div(out.numel, THREADS), *arguments[:5], *fields))
+    blocks = ceil_div(out.numel, TURNS * THREADS)
+    return Plan(lambda arguments: kernel(blocks, *arguments[:5], *fields))
 
 
 def plan_choose(backend: CudaBackend, signature: Signature) -> Plan | None:

@@ -44,9 +44,10 @@ def _build(source: str, options: list[str]) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
+def compile_cubin(source: str, capability: tuple[int, int], *more_options: str) -> bytes:
     # Hopper's own instructions need the target with the "a".
     target = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
     options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
+    options += more_options
     key = repr((source, sources_digest(), options, _checked(nvrtc.nvrtcVersion())))
     return cached("cubins", key, lambda: _build(source, options))

@@ -56,7 +56,7 @@ INLINE Out sample(const Args& args, const Draws& draws, int i, Value chance) {
   } else if constexpr (KIND == exponential) {
     const Value past = open_fraction<Value, BITS>(draws[i]);
     const Value time = minus_log(1 - past, past) * Value(a.real);
-    return convert<Out>(time > Value(b.real) ? time : Value(b.real));
+    return convert<Out>(fmax(time, Value(b.real)));
   } else if constexpr (KIND == bernoulli) {
     return convert<Out>(open_fraction<Value, BITS>(draws[i]) < chance);
   } else if constexpr (KIND == integers) {

@@ -1,4 +1,4 @@
-// rejection: gamma, beta and Poisson draws, a thread for each, as ops/rejection.py defines them.
+// rejection: gamma, beta and Poisson draws, as ops/rejection.py defines them.
 //
 // A parameter is a number, or a tensor with any strides. An invalid one is flagged and gives NaN.
 #include "sampling.cuh"
@@ -103,14 +103,12 @@ template <class T> INLINE Value parameter(Word word, Index offset) {
   else return word.real;
 }
 
-KERNEL(THREADS) {
-  const int64 place = global_thread();
-  if (place >= args.count) return;
+INLINE void draw_element(const Args& args, const Philox& philox, int64 place) {
   Index offsets[2];
   args.strides.locate(place, offsets);
   const Value a = parameter<First>(args.parameters[0], offsets[0]);
   const Value b = parameter<Second>(args.parameters[1], offsets[1]);
-  const Stream stream = {Philox(args.draw), uint64(place)};
+  const Stream stream = {philox, uint64(place)};
   constexpr Distribution KIND = Distribution::DISTRIBUTION;
   const bool is_in_domain = KIND == Distribution::poisson ? a >= 0 : a > 0 && b > 0;
   Value value = __uint_as_float(0x7fc00000);
@@ -119,4 +117,12 @@ KERNEL(THREADS) {
   else if (KIND == Distribution::beta) value = beta_draw(a, b, stream);
   else value = poisson_draw(a, stream);
   args.out[place] = convert<Out>(value);
+}
+
+KERNEL(THREADS) {
+  const Philox philox(args.draw);
+  const int64 first = own_block() * TURNS * THREADS + threadIdx.x;
+#pragma unroll 1
+  for (int turn = 0; turn < TURNS && first + turn * THREADS < args.count; ++turn)
+    draw_element(args, philox, first + turn * THREADS);
 }
