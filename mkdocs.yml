@@ -47,6 +47,7 @@ nav:
   - Inside:
       - performance.md
       - kernel-speed.md
+      - operator-speed.md
       - architecture.md
   - API reference:
       - api/index.md

@@ -57,13 +57,17 @@ class Solver(Op):
         try:
             return tuple(self.solve(linalg, x, **settings))
         except np.linalg.LinAlgError:
-            raise LinAlgError(f"{self.name}: {self.failure}") from None
+            raise self._error() from None
+
+    def _error(self) -> LinAlgError:
+        return LinAlgError(f"{self.name}: {self.failure}")
 
     def reference(self, x: Array, **settings: Any) -> Any:
         return self._solved(np.linalg, x, **settings)
 
     def kernel_settings(self, signature: Signature) -> Mapping[str, Any]:
-        return {"solve": functools.partial(self._solved, **signature.settings)}
+        solve = functools.partial(self._solved, **signature.settings)
+        return {"solver": self.name, "solve": solve, "error": self._error}
 
 
 class Inv(Solver):

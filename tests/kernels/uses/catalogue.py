@@ -1,4 +1,5 @@
 import minifw
+from minifw.kernels.cuda.backend import Kernel
 
 
 def use(backend, dtype):
@@ -8,4 +9,5 @@ def use(backend, dtype):
     minifw.randperm(3000, device=backend.device)
     x[x.long()[0], x.long()[1]] = x[x.long()[0, :5]].sum()
     x.multinomial(2)
+    Kernel(backend, "invert", 256, T=minifw.float32, SIZE=5, ROW_THREADS=32)  # a launch would wait
     x.argsort(), x.cumsum(0)
