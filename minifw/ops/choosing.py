@@ -12,6 +12,7 @@ from minifw.core.bad_indices import BAD_WEIGHTS
 from minifw.core.generator import Generator
 from minifw.core.layout import Layout, check_dim
 from minifw.core.op import Op
+from minifw.core.tensor_base import TensorBase
 from minifw.ops.creation import Options, blank, filled
 from minifw.ops.elementwise import Elementwise, predicate
 from minifw.ops.random import rand, randint, whole_numbers
@@ -108,6 +109,8 @@ def multinomial(
     generator: Generator | None = None,
 ) -> Tensor:
     """Indices drawn in proportion to each row's weights. A weight of zero is never drawn."""
+    if not isinstance(input, TensorBase):
+        raise TypeError(f"multinomial: the weights must be a Tensor, not {type(input).__name__}.")
     if input.ndim not in (1, 2) or not input.is_floating_point():
         raise RuntimeError(
             "multinomial: expected floating point weights in 1 or 2 dimensions, "

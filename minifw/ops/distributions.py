@@ -71,8 +71,12 @@ def randint_like(
     return integers_into(blank_like(input, **options), *bounds, generator)
 
 
-def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
-    """1 with each element's probability, else 0."""
+def bernoulli(
+    input: Tensor, p: float | None = None, *, generator: Generator | None = None
+) -> Tensor:
+    """1 with each element's probability, or with `p` if that is given, else 0."""
+    if p is not None:
+        return bernoulli_(input.new_empty(input.shape), p, generator=generator)
     check_floating("bernoulli", input=input)
     result = input.new_empty(input.shape)
     return sample_into(BERNOULLI, result, generator, input.detach().contiguous())

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from minifw.core import dtypes
+from minifw.core.layout import broadcast_shapes
 from minifw.core.tensor_base import TensorBase
 from minifw.ops.creation import tensor
 from minifw.ops.elementwise import TensorLike, as_operand, check_representable
@@ -32,6 +33,8 @@ def _as_index(input: Tensor, item: Any) -> Any:
     if item is None or item is Ellipsis or type(item) in (int, slice):
         return item
     if isinstance(item, LISTED):
+        if isinstance(item, np.ndarray) and item.dtype.kind in "iu" and item.dtype != np.uint8:
+            item = item.astype(np.int64)  # PyTorch reads uint8 as a mask, so that stays refused
         item = tensor(item, device=input.device)
         item = item if item.numel() or _is_mask(item) else item.long()
     if not isinstance(item, TensorBase):
@@ -42,7 +45,11 @@ def _as_index(input: Tensor, item: Any) -> Any:
             )
         return operator.index(item)
     index = cast("Tensor", item)
-    if index.ndim == 0 and index.dtype.category == dtypes.INTEGER:
+    if (
+        index.ndim == 0
+        and index.dtype.category == dtypes.INTEGER
+        and index.dtype is not dtypes.uint8
+    ):
         return int(index)  # it acts as a number, so that the result is a view
     if index.dtype not in (dtypes.int64, dtypes.int32, dtypes.bool):
         raise IndexError(
@@ -68,7 +75,9 @@ def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             ellipses += 1
         elif item is not None:
             used += item.ndim if _is_mask(item) else 1
-    if used > input.ndim or ellipses > 1:
+    if ellipses > 1:
+        raise IndexError("an index can hold only one ellipsis (...).")
+    if used > input.ndim:
         raise IndexError(f"too many indices for a tensor of shape {tuple(input.shape)}.")
     view, dim = input, 0
     indices: dict[int, Tensor] = {}
@@ -149,8 +158,13 @@ def _put(input: Tensor, key: Any, value: TensorLike, add: bool) -> None:
     if not isinstance(source, TensorBase):
         source = view.new_full((), source)
     if source._storage.backend is not view._storage.backend or source.dtype is not view.dtype:
+        if source.dtype.category > view.dtype.category:
+            raise RuntimeError(f"index: the values are {source.dtype}, but must be {view.dtype}.")
         source = source.to(view)
-    source = source if source._layout.shape == shape else source.expand(shape)
+    if source._layout.shape != shape:
+        if broadcast_shapes("index", source.shape, shape) != shape:
+            raise RuntimeError(f"index: values of {tuple(source.shape)} do not fit in {shape}.")
+        source = source.expand(shape)
     if not can_scatter_in_place("index_put_", view, source, add):
         view.copy_(PUT(view, source, *tensors, dims=dims, add=add))
     elif source.numel():
@@ -161,7 +175,8 @@ def index_put_(
     input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Tensor:
     """`input[indices] = values`. With `accumulate` it adds, once for each duplicate too."""
-    if not isinstance(indices, list | tuple) or not isinstance(values, TensorBase):
+    is_listed = isinstance(indices, list | tuple) and len(indices) > 0
+    if not is_listed or not all(isinstance(each, TensorBase) for each in (*indices, values)):
         raise TypeError("index_put: expected a tuple of index tensors, and a tensor of values.")
     if values.dtype is not input.dtype:
         raise RuntimeError(f"index_put: the values are {values.dtype}, but must be {input.dtype}.")

@@ -131,8 +131,15 @@ def _repeated_places(repeats: Tensor, size: int) -> Tensor:
 
 
 @numpy_keywords
-def repeat_interleave(input: Tensor, repeats: int | Tensor, dim: int | None = None) -> Tensor:
-    """Repeat each element: ab becomes aabb. A tensor of counts decides a shape, so that waits."""
+def repeat_interleave(
+    input: Tensor, repeats: int | Tensor | None = None, dim: int | None = None
+) -> Tensor:
+    """Repeat each element: ab becomes aabb. A tensor of counts decides a shape, so that waits.
+
+    Given counts alone, it repeats 0, 1, 2 and so on.
+    """
+    if repeats is None:
+        return _repeated_places(input, input.numel()).to(input.dtype)
     source = input.flatten() if dim is None else input
     dim = check_dim("repeat_interleave", dim or 0, source.ndim)
     if isinstance(repeats, TensorBase):

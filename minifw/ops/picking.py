@@ -31,15 +31,19 @@ class Picked(NamedTuple):
     along: range  # its dimensions that come from the indices
 
 
+def _start(dims: Dims) -> int:
+    """The indices' shape stands where they do if they are neighbours, and else first."""
+    return dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+
+
 @functools.lru_cache(CACHED_PLANS)
 def picked(x: Layout, indices: tuple[Layout, ...], dims: Dims) -> Picked:
-    """The indices' shape stands where they do if they are neighbours, and else first."""
     try:
         shared = broadcast_shapes("index", *(index.shape for index in indices))
     except RuntimeError as mismatch:
         raise IndexError(str(mismatch)) from None
     rest = [size for dim, size in enumerate(x.shape) if dim not in dims]
-    start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    start = _start(dims)
     shape = (*rest[:start], *shared, *rest[start:])
     if math.prod(shape) and not x.numel:  # with nothing to write to, no kernel would look
         raise IndexError("index: every index is out of range for size 0.")
@@ -93,8 +97,11 @@ class PutInto(Op):
         if not add:
             x[key] = source
             return
-        whole: Sequence[Array] = np.indices(x.shape, sparse=True)
-        places = [np.broadcast_to(axis, x.shape)[key] for axis in whole]
+        start, after = _start(dims), x.ndim - len(dims) - _start(dims)
+        places: list[Array] = list(np.indices(source.shape, sparse=True))
+        del places[start : source.ndim - after]
+        for dim, index in zip(dims, indices, strict=True):
+            places.insert(dim, index.reshape(index.shape + (1,) * after) % x.shape[dim])
         write_at(x, tuple(places), source, add)
 
     def evaluate(self, signature: Signature) -> Callable[[list[Any], list[Array]], None]:

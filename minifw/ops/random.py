@@ -228,15 +228,19 @@ def randint(
     if high is None or isinstance(high, Sequence):
         size = size if high is None else high
         low, high = 0, low
-    if size is None:
-        raise TypeError("randint: a size is required, as in randint(10, (3,)).")
+    if not isinstance(size, Sequence):
+        raise TypeError("randint: a tuple of sizes is required, as in randint(10, (3,)).")
     return integers_into(blank(size, dtypes.int64, **options), low, high, generator)
 
 
 def integers_into(tensor: Tensor, low: int, high: int, generator: Generator | None) -> Tensor:
+    if int(low) != low or int(high) != high:
+        raise TypeError(f"randint: the bounds must be whole numbers, not {low} and {high}.")
     low, high, element = int(low), int(high), tensor.dtype
+    if high - low >= 2**63:
+        raise RuntimeError(f"randint: [{low}, {high}) must hold fewer than 2**63 numbers.")
     least, most = whole_numbers(element)
-    if element.is_complex or not (least <= low < high <= most + 1 and high - low < 2**63):
+    if element.is_complex or not least <= low < high <= most + 1:
         raise RuntimeError(f"randint: [{low}, {high}) is empty or does not fit in {element}.")
     return sample_into(INTEGERS, tensor, generator, low, high - low)
 

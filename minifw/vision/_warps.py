@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from minifw._tensor import Tensor
 from minifw.core import dtypes
 from minifw.ops.checks import as_number, check_floating
@@ -76,6 +78,7 @@ def warp_perspective(
     """Images of `size` (OH, OW), read at (a / c, b / c), where (a, b, c) = matrix · (x, y, 1).
 
     `matrix` is (M, 3, 3). `mat_idx` (M,) gives each its image; without it, M is N.
+    A pixel on the horizon, where c is 0, reads (0, 0).
     """
     op = "warp_perspective"
     images = as_floats(op, x)
@@ -86,4 +89,5 @@ def warp_perspective(
         mat_idx = checked_numbers(op, mat_idx, x)
     count = len(x if mat_idx is None else mat_idx)
     a, b, c = _sources(op, images, matrix, count, 3, size).unbind(1)
+    c = c.masked_fill(c == 0, math.inf)  # else one pixel's NaN would reach the whole gradient
     return stored_like(sample(images, b / c, a / c, *_checked(op, mode, border, value), mat_idx), x)

@@ -133,3 +133,12 @@ def test_volumes_reach_cudnn(cuda, channels_last):
     assert len({x.name for x in profile.events() if x.name.startswith("cuDNN")}) == 3
     for pair in zip(found, expected, strict=True):
         assert_close(*pair, exact=True)
+
+
+def test_a_pixel_on_the_horizon_spoils_no_gradient(device):
+    images = minifw.arange(1.0, 17, device=device).view(1, 1, 4, 4).requires_grad_()
+    matrix = minifw.tensor([[[1, 0, 0], [0, 1, 0], [0, -0.5, 1]]], device=device)
+    warped = vision.warp_perspective(images, matrix.requires_grad_(), (4, 4))
+    warped.sum().backward()
+    assert warped[0, 0, 2].tolist() == [1] * 4
+    assert images.grad.sum().item() == 16 and matrix.grad.isfinite().all()

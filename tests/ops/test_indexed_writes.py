@@ -107,3 +107,7 @@ def test_whole_rows_move_whatever_their_alignment(start, width, device):
 def test_a_bad_index_among_several_is_named(device):
     with pytest.raises(IndexError, match="index -7 is out of range for size 6"):
         minifw.zeros(4, 6, device=device)[[0, 1], [2, -7]].tolist()
+
+
+def test_counts_alone_repeat_their_own_places(device):
+    assert minifw.repeat_interleave(minifw.tensor([2, 0, 1], device=device)).tolist() == [0, 0, 2]

@@ -155,3 +155,8 @@ def test_multinomial_names_the_row_of_bad_weights(row, count, device):
     weights = minifw.tensor([[1.0, 2, 3], [1, 2, 0], row], device=device)
     with pytest.raises(RuntimeError if device == "cpu" else IndexError, match="row 2 of"):
         weights.multinomial(count).tolist()
+
+
+def test_bernoulli_takes_only_the_shape_if_it_is_given_a_chance(device):
+    drawn = minifw.bernoulli(minifw.full((5000,), 7.0, device=device), 0.2)
+    assert_frequencies(values(drawn.long()), [8, 2])

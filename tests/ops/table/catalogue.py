@@ -212,6 +212,8 @@ INDEXING = [
         [
             refuses(IndexError, "out of range", t(3), (ids(3),), t(1)),
             refuses(RuntimeError, "must be", t(3), (ids(0),), t(1, dtype="float64")),
+            refuses(TypeError, "index tensors", t(3, 3), (None, ids(0)), t(1)),
+            refuses(TypeError, "index tensors", t(3), (), t(1), own=True),
         ],
     ),
     Entry(

@@ -125,6 +125,9 @@ RANDOM = [
         ALL,
         [
             refuses(RuntimeError, "empty", 3, 3, (2,)),
+            refuses(TypeError, "whole numbers", 0.5, 1.5, (2,)),
+            refuses(TypeError, "tuple of sizes", 0, 5, 3),
+            refuses(RuntimeError, "fewer than", -(2**62), 2**62, (2,), own=True),
             refuses(RuntimeError, "does not fit", 300, (2,), dtype=Attribute("uint8")),
         ],
         random=True,
