@@ -55,6 +55,10 @@ class Runtime(ABC):
     def load(self, name: str, source: str, shared_bytes: int) -> Launcher:
         """Compile the kernel `name` in `source`."""
 
+    def release_unused(self) -> None:
+        """Give back the memory that a pool holds for later."""
+        return
+
     def allocate_pinned(self, nbytes: int) -> Array:
         """Page-locked bytes on the host."""
         return np.empty(nbytes, np.uint8)

@@ -8,6 +8,6 @@ def use(backend, dtype):
     minifw.random.gamma(x), minifw.random.beta(x, x), minifw.poisson(x)
     minifw.randperm(3000, device=backend.device)
     x[x.long()[0], x.long()[1]] = x[x.long()[0, :5]].sum()
-    x.multinomial(2)
+    x.multinomial(2), x.multinomial(2, replacement=True)
     Kernel(backend, "invert", 256, T=minifw.float32, SIZE=5, ROW_THREADS=32)  # a launch would wait
     x.argsort(), x.cumsum(0)
