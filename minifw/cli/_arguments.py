@@ -75,6 +75,12 @@ def _describe_train(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=COUNT, metavar="N", help="optimizer steps (default: the preset's)")
     add("--device", metavar="D", help=DEVICE_HELP)
     add("--seed", type=NATURAL, metavar="S", help="for weights, dropout and batches (default: 0)")
+    add(
+        "--deterministic",
+        action="store_true",
+        default=None,
+        help="make a run on a GPU repeat and resume bit for bit, as one on the CPU does",
+    )
     add("--encoding", default="utf-8", metavar="E", help="FILE's encoding (default: utf-8)")
     add("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one in runs/)")
     add("--resume", action="store_true", help="continue the run in DIR, or FILE's latest run")

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
-import signal
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -19,7 +17,8 @@ from tqdm import tqdm
 import minifw
 from minifw.cli._errors import UserError
 from minifw.cli._learner import Learner
-from minifw.cli._run import Run, WeightsFile
+from minifw.cli._run import Run, WeightsFile, belonging_to_the_run
+from minifw.cli._stopping import stop_requests
 
 GPU_STEPS_PER_READ = 25  # reading a loss waits for the GPU, which then idles until the next step
 
@@ -37,6 +36,12 @@ class Progress:
     def best(self) -> dict[str, float]:
         return min(self.metrics, key=lambda line: line["val_loss"])
 
+    def is_validated_at(self, step: int) -> bool:
+        return self.step == step and not self.losses
+
+    def is_at_best(self) -> bool:
+        return bool(self.metrics) and self.best()["step"] == self.step
+
 
 def _diverged(step: int) -> UserError:
     return UserError(
@@ -45,34 +50,15 @@ def _diverged(step: int) -> UserError:
     )
 
 
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Note Ctrl-C or SIGTERM instead of dying in mid-step. A second one is obeyed at once."""
-    received: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        received.append(number)
-        signal.signal(number, previous[number])
-
-    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
-    previous = {number: signal.getsignal(number) for number in numbers}
-    for number in numbers:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
 class Loop:
     def __init__(self, learner: Learner, run: Run) -> None:
         self.learner, self.run = learner, run
         self.progress = Progress()
         if run.checkpoint.exists():
             checkpoint = run.load_checkpoint()
-            learner.restore(checkpoint)
-            self.progress = Progress(**checkpoint["progress"])
+            with belonging_to_the_run(run.checkpoint):
+                learner.restore(checkpoint)
+                self.progress = Progress(**checkpoint["progress"])
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
 
@@ -83,35 +69,44 @@ class Loop:
     def train(self, redraw: Callable[[], None]) -> int | None:
         """Train to the last step. If a signal comes first, save and return its number."""
         recipe, progress = self.learner.recipe, self.progress
-        self.run.write_metrics(progress.metrics)
-        if progress.metrics:
-            redraw()
+        # A kill may have come between the checkpoint and the files that follow from it.
+        self._write_results(self._best_file(), progress.metrics, redraw)
         # In a log file, each redrawing of the bar is kept.
-        interval = 0.1 if sys.stderr.isatty() else 10
-        bar = tqdm(total=recipe.steps, initial=progress.step, unit="step", mininterval=interval)
-        with _stop_requests() as received, self._writer, bar:
-            while progress.step < recipe.steps and not received:
+        interval, stopped_by = 0.1 if sys.stderr.isatty() else 10, None
+        with (
+            stop_requests() as requests,
+            self._writer,
+            tqdm(
+                total=recipe.steps, initial=progress.step, unit="step", mininterval=interval
+            ) as bar,
+        ):
+            while not progress.is_validated_at(recipe.steps) and stopped_by is None:
                 due = min(
                     recipe.steps, (progress.step // recipe.eval_every + 1) * recipe.eval_every
                 )
-                self._advance(due, received, bar)
+                if progress.step < due:  # else --steps has ended a stopped run where it stood
+                    stopped_by = self._advance(due, requests, bar)
                 if progress.step == due:
                     self._validate(bar)
-                if progress.step == due or received:
+                if progress.step == due or stopped_by is not None:
                     self._save(redraw)
                 elif self._writing is not None and self._writing.done():
                     self._finish_writing()
             self._finish_writing()
-        return received[0] if received else None
+        return stopped_by
 
-    def _advance(self, due: int, received: list[int], bar: Any) -> None:
-        """Take a few steps, and then read their losses."""
+    def _reason_to_stop(self, requests: list[int]) -> int | None:
+        """The one look at the requests, after each step. Each stop is thus followed by a save."""
+        return requests[0] if requests else None
+
+    def _advance(self, due: int, requests: list[int], bar: Any) -> int | None:
+        """Take a few steps, and then read their losses. Returns the signal to stop for, if any."""
         learner, recipe, progress = self.learner, self.learner.recipe, self.progress
         stride = GPU_STEPS_PER_READ if learner.device.type == "cuda" else 1
         started, unread = time.perf_counter(), []
         for step in range(progress.step + 1, min(progress.step + stride, due) + 1):
             unread.append(learner.take_step(step))
-            if received:
+            if (stopped_by := self._reason_to_stop(requests)) is not None:
                 break
         for losses in unread:
             progress.step += 1
@@ -123,6 +118,7 @@ class Loop:
         speed = len(unread) * recipe.grad_accum * recipe.batch_size * recipe.context / seconds
         bar.set_postfix_str(f"loss {progress.losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
         bar.update(len(unread))
+        return stopped_by
 
     def _validate(self, bar: Any) -> None:
         progress = self.progress
@@ -139,13 +135,17 @@ class Loop:
         summary = "step {step}: train loss {train_loss:.4f}, validation loss {val_loss:.4f}"
         bar.write(summary.format(**line))
 
+    def _best_file(self, weights: dict[str, minifw.Tensor] | None = None) -> WeightsFile | None:
+        """The present weights, or this copy of them, if they are the best so far."""
+        if not self.progress.is_at_best():
+            return None
+        return self.run.best_file(self.learner.model, weights or self.learner.snapshot()["model"])
+
     def _save(self, redraw: Callable[[], None]) -> None:
         """Copy the state to the host, and write it while training goes on."""
         self._finish_writing()
-        progress = self.progress
-        is_best = bool(progress.metrics) and progress.best()["step"] == progress.step
-        checkpoint = {**self.learner.snapshot(), "progress": dataclasses.asdict(progress)}
-        best = self.run.best_file(self.learner.model, checkpoint["model"]) if is_best else None
+        checkpoint = {**self.learner.snapshot(), "progress": dataclasses.asdict(self.progress)}
+        best = self._best_file(checkpoint["model"])
         self._writing = self._writer.submit(self._write, checkpoint, best, redraw)
 
     def _write(
@@ -154,12 +154,23 @@ class Loop:
         weights, progress = checkpoint["model"], checkpoint["progress"]
         if not all(np.isfinite(weight.numpy()).all() for weight in weights.values()):
             raise _diverged(progress["step"])
-        # In this order, no file claims more than the ones before it hold, wherever a kill falls.
+        try:
+            minifw.save(checkpoint, self.run.checkpoint)  # first, since the rest follows from it
+            self._write_results(best, progress["metrics"], redraw)
+        except OSError as error:
+            raise UserError(
+                f"cannot save step {progress['step']} in {self.run.folder}: "
+                f"{error.strerror or error}; once that is mended, --resume goes on from the last "
+                "checkpoint."
+            ) from None
+
+    def _write_results(
+        self, best: WeightsFile | None, metrics: list[dict[str, float]], redraw: Callable[[], None]
+    ) -> None:
         if best is not None:
             minifw.save(*best)
-        minifw.save(checkpoint, self.run.checkpoint)
-        self.run.write_metrics(progress["metrics"])
-        if progress["metrics"]:
+        self.run.write_metrics(metrics)
+        if metrics:
             redraw()
 
     def _finish_writing(self) -> None:

@@ -12,6 +12,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -76,10 +77,16 @@ def _serve(metrics: str, picture: str, title: str, first_loss: float | None) -> 
     while os.read(0, 2**16):  # all the requests so far
         *whole, _ = Path(metrics).read_text().split("\n")  # the last line may be half written
         if whole:
-            draw(list(map(json.loads, whole)), title, first_loss).savefig(draft, format="png")
-            draft.replace(picture)
+            figure = draw(list(map(json.loads, whole)), title, first_loss)
+            try:
+                figure.savefig(draft, format="png")
+                draft.replace(picture)
+            except OSError as error:
+                draft.unlink(missing_ok=True)
+                print(f"minifw: cannot draw {picture}: {error.strerror}.", file=sys.stderr)
 
 
 if __name__ == "__main__":
     os.nice(5)
+    warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # a title in another script
     _serve(*json.loads(sys.argv[1]))

@@ -32,6 +32,7 @@ class Recipe:
     eval_tokens: int = 200_000
     source: str | None = None
     tokenizer: str | None = None
+    deterministic: bool = False
 
     def build_optimizer(self, model: nn.Module) -> optim.AdamW:
         groups = [

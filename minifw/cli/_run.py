@@ -11,7 +11,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import minifw
 from minifw import Tensor
@@ -31,9 +31,10 @@ from minifw.models._hub import CONFIG, GENERATION_CONFIG, WEIGHTS, Source
 from minifw.models._pretrained import Pretrained
 from minifw.serialization._atomic import DRAFT_PREFIX, replacing
 
-VERSION = 2
+VERSION = 3
 RUNS = Path("runs")
 MODEL_FILES = (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES)
+MAY_BE_ZERO = ("dropout", "seed", "warm_up")
 
 WeightsFile = tuple[dict[str, Tensor], Path]
 
@@ -45,6 +46,18 @@ class Description(NamedTuple):
     vocabulary: str | int | None  # the characters, a count of bare ids, or None: see tokenizer.json
     text_name: str
     text_digest: str
+    text_length: int | None = None  # in tokens
+
+
+def _check_fields(record: Description | Recipe) -> None:
+    for name, kind in get_type_hints(type(record)).items():
+        value = getattr(record, name)
+        is_number = type(value) in (int, float)
+        fits = isinstance(value, kind) or (is_number and isinstance(0.0, kind))
+        if is_number:
+            fits = fits and (value >= 0 if name in MAY_BE_ZERO else value > 0)
+        if not fits:
+            raise ValueError(f"{name} is {value!r}")
 
 
 def _numbered(name: str) -> dict[int, Path]:
@@ -129,15 +142,18 @@ class Run:
                     f"{self.description} has format version {version}, and this minifw reads "
                     f"up to {VERSION}, so upgrade minifw."
                 )
-            return Description(**{**fields, "recipe": Recipe(**fields["recipe"])})
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            description = Description(**{**fields, "recipe": Recipe(**fields["recipe"])})
+            _check_fields(description)
+            _check_fields(description.recipe)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise UserError(f"{self.description} is damaged ({error!r}).") from None
+        return description
 
     def write_description(self, recipe: Recipe, corpus: Corpus) -> None:
         vocabulary = corpus.vocabulary
         count = len(vocabulary) if isinstance(vocabulary, Numbers) else None
         stored = vocabulary.characters if isinstance(vocabulary, Characters) else count
-        description = Description(recipe, stored, corpus.name, corpus.digest)
+        description = Description(recipe, stored, corpus.name, corpus.digest, len(corpus.ids))
         fields = {**description._asdict(), "recipe": dataclasses.asdict(description.recipe)}
         with replacing(self.description) as draft:
             draft.write_text(json.dumps({"version": VERSION, **fields}, indent=2) + "\n")
@@ -167,8 +183,13 @@ class Run:
             with replacing(self.metrics) as draft:
                 draft.write_bytes(content)
         elif content != present:
-            with self.metrics.open("ab") as file:
-                file.write(content[len(present) :])
+            try:
+                with self.metrics.open("ab") as file:
+                    file.write(content[len(present) :])
+            except OSError:  # a full disk may have taken part of a line
+                with contextlib.suppress(OSError):
+                    os.truncate(self.metrics, len(present))
+                raise
 
     def load_checkpoint(self) -> dict[str, Any]:
         return _load(self.checkpoint)
@@ -184,13 +205,26 @@ class Run:
         if isinstance(model, Pretrained) and self.pretrained.exists():
             model._load_weights(Source(self.folder))
         elif self.best.exists():
-            model.load_state_dict(_load(self.best))
+            with belonging_to_the_run(self.best):
+                model.load_state_dict(_load(self.best))
         elif self.checkpoint.exists():
-            model.load_state_dict(self.load_checkpoint()["model"])
+            with belonging_to_the_run(self.checkpoint):
+                model.load_state_dict(self.load_checkpoint()["model"])
         else:
             raise UserError(f"{self.folder} holds no weights yet.")
 
 
+@contextlib.contextmanager
+def belonging_to_the_run(path: Path) -> Iterator[None]:
+    """Around the use of a file's content, which fails if the file came from elsewhere."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise UserError(f"{path} does not fit the run.json beside it ({cause:.200}).") from None
+
+
 def _load(path: Path) -> dict[str, Any]:
     with reading_users_files():
-        return dict(minifw.load(path, map_location="cpu"))
+        content: dict[str, Any] = minifw.load(path, map_location="cpu")
+    return content

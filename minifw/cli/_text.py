@@ -1,37 +1,94 @@
-"""Reading a text file."""
+"""Reading a text file, a piece at a time."""
 
 from __future__ import annotations
 
+import io
 import unicodedata
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 from minifw.cli._errors import UserError
 
-
-def normalized(text: str) -> str:
-    """One spelling for line ends and accents, whatever system the text was typed on."""
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
+PIECE = 2**20  # characters handled at a time, since each takes many bytes meanwhile
 
 
-def read_text(path: Path | None, encoding: str) -> str:
-    """The file, normalized and without a byte-order mark, or else Python's own help."""
+class Text:
+    """Kept in UTF-8, because one emoji makes a `str` take four bytes for every character."""
+
+    def __init__(self, pieces: Iterable[str] = ()) -> None:
+        self._pieces: list[bytes] = []
+        self._length = 0
+        for piece in pieces:
+            self.append(piece)
+
+    def append(self, piece: str) -> None:
+        self._pieces.append(piece.encode())
+        self._length += len(piece)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def pieces(self, end: int | None = None) -> Iterator[str]:
+        """All of it, or the first `end` characters."""
+        left = len(self) if end is None else end
+        for piece in map(bytes.decode, self._pieces):
+            if left <= 0:
+                return
+            yield piece[:left]
+            left -= len(piece)
+
+
+def _normalized_pieces(file: TextIO) -> Iterator[str]:
+    """With composed accents and no byte-order mark. `file` itself translates line ends."""
+    held = file.read(1).removeprefix("\ufeff")
+    while more := file.read(PIECE):
+        piece = unicodedata.normalize("NFC", held + more)
+        last = len(piece) - 1  # the last letter waits for any accents in the next piece
+        while last and unicodedata.combining(piece[last]):
+            last -= 1
+        yield piece[:last]
+        held = piece[last:]
+    yield unicodedata.normalize("NFC", held)
+
+
+def normalized(prompt: str) -> str:
+    """As it would be read from a file."""
+    return "".join(_normalized_pieces(io.StringIO(prompt, newline=None)))
+
+
+def read_text(path: Path | None, encoding: str) -> Text:
+    """The file, spelled one way whatever system it was typed on, or else Python's own help."""
     if path is None:
         from pydoc_data.topics import topics
 
-        return "\n".join(dict.fromkeys(topics.values()))
+        return Text(["\n".join(dict.fromkeys(topics.values()))])
     advice = "name its encoding, as in --encoding cp1252 or --encoding utf-16"
+    text = Text()
     try:
-        text = path.read_text(encoding).removeprefix("\ufeff")
+        # Escaped, a wrong byte fails in `append`, where its line is known.
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            for piece in _normalized_pieces(file):
+                if "\0" in piece:
+                    raise UserError(
+                        f"{path} has NUL characters when read as {encoding}; "
+                        f"if it is text, {advice}."
+                    )
+                text.append(piece)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from None
     except LookupError:
         raise UserError(f"--encoding {encoding} is not a text encoding that Python has.") from None
+    except UnicodeEncodeError as error:
+        line = 1 + error.object.count("\n", 0, error.start)
+        line += sum(piece.count("\n") for piece in text.pieces())
+        byte = ord(error.object[error.start]) % 256
+        raise UserError(
+            f"{path} is not {encoding} text (line {line} has the byte {byte:#x}); {advice}."
+        ) from None
     except UnicodeError as error:
-        raise UserError(f"{path} is not {encoding} text ({error}); {advice}.") from None
+        cause = getattr(error, "reason", error)
+        raise UserError(f"{path} is not {encoding} text ({cause}); {advice}.") from None
     if not text:
         raise UserError(f"{path} is empty.")
-    if "\0" in text:
-        raise UserError(
-            f"{path} has NUL characters when read as {encoding}; if it is text, {advice}."
-        )
-    return normalized(text)
+    return text

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import shlex
 
+import minifw
 from minifw.cli._devices import choose_device, describe_device
 from minifw.cli._errors import UserError
 from minifw.cli._learner import Learner
@@ -60,6 +61,8 @@ def train(args: argparse.Namespace) -> int:
     with run.claimed():
         if not args.resume:
             run.check_unused()
+        if recipe.deterministic:
+            minifw.use_deterministic_algorithms(True)
         loop = Loop(Learner(recipe, corpus, model), run)
         if loop.progress.step > recipe.steps:
             raise UserError(
@@ -67,7 +70,7 @@ def train(args: argparse.Namespace) -> int:
             )
         run.remove_drafts()
         run.write_description(recipe, corpus)
-        if not args.resume:
+        if not loop.progress.step:
             run.write_model_files(model, corpus.vocabulary)
         _announce(loop)
         if recipe.source is not None and not loop.progress.step:

@@ -5,27 +5,29 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from minifw.cli._errors import UserError
+from minifw.cli._text import PIECE, Text
 from minifw.core.dtypes import Array
 from minifw.models._hub import HUB_EXTRA, Source
 
-PIECE = 2**20  # characters encoded at a time, since each takes many bytes meanwhile
 END_OF_TEXT = "<|endoftext|>"
 SMALLEST_LEARNED = 257  # the bytes, and the end of a text
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.jinja")
 
 
-def _code_points(text: str) -> Iterator[Array]:
-    for start in range(0, len(text), PIECE):
-        piece = text[start : start + PIECE].encode("utf-32-le", "surrogatepass")
-        yield np.frombuffer(piece, "<u4")
+def _code_points(text: Text) -> Iterator[Array]:
+    return (np.frombuffer(piece.encode("utf-32-le"), "<u4") for piece in text.pieces())
+
+
+def spelled_out(characters: Iterable[str]) -> str:
+    return ", ".join(f"{each!r} (U+{ord(each):04X})" for each in characters)
 
 
 class Characters:
@@ -35,7 +37,7 @@ class Characters:
         self.characters = characters
 
     @classmethod
-    def of(cls, text: str) -> Characters:
+    def of(cls, text: Text) -> Characters:
         present = np.zeros(sys.maxunicode + 1, bool)
         for points in _code_points(text):
             present[points] = True
@@ -44,15 +46,19 @@ class Characters:
     def __len__(self) -> int:
         return len(self.characters)
 
-    def encode_corpus(self, text: str) -> Array:
+    def encode_corpus(self, text: Text) -> Array:
         numbers = np.zeros(sys.maxunicode + 1, np.min_scalar_type(len(self) - 1))
         numbers[list(map(ord, self.characters))] = np.arange(len(self))
-        return np.concatenate([numbers[points] for points in _code_points(text)])
+        ids, filled = np.empty(len(text), numbers.dtype), 0
+        for points in _code_points(text):
+            ids[filled : filled + len(points)] = numbers[points]
+            filled += len(points)
+        return ids
 
     def encode_prompt(self, prompt: str) -> list[int]:
         """With no prompt, the model sees a line end."""
         if unknown := [each for each in dict.fromkeys(prompt) if each not in self.characters]:
-            names = ", ".join(f"{each!r} (U+{ord(each):04X})" for each in unknown)
+            names = spelled_out(unknown)
             raise UserError(f"the prompt has {names}, which the training text did not contain.")
         return list(map(self.characters.index, prompt)) or [max(self.characters.find("\n"), 0)]
 
@@ -68,14 +74,16 @@ def _tokenizers() -> Any:
     return tokenizers
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """Cut before a line end or a space that follows a word, where tokenizers cut anyway."""
-    start, gap = 0, re.compile(r"(?<=\w)\s")
-    while start < len(text):
-        found = gap.search(text, start + PIECE)
-        end = found.start() if found else len(text)
-        yield text[start:end]
-        start = end
+def _at_word_ends(pieces: Iterable[str]) -> Iterator[str]:
+    """Cut anew before a line end or a space that follows a word, where tokenizers cut anyway."""
+    gap, held, searched = re.compile(r"(?<=\w)\s"), "", PIECE
+    for piece in pieces:
+        held += piece
+        while found := gap.search(held, searched):
+            yield held[: found.start()]
+            held, searched = held[found.start() :], PIECE
+        searched = max(len(held), PIECE)
+    yield held
 
 
 class Subwords:
@@ -94,7 +102,7 @@ class Subwords:
         self._companions = companions or {TOKENIZER_CONFIG: json.dumps(config).encode()}
 
     @classmethod
-    def learned(cls, text: str, size: int) -> Subwords:
+    def learned(cls, pieces: Iterable[str], size: int) -> Subwords:
         """Byte-level pair encoding, which can spell any text."""
         if not SMALLEST_LEARNED <= size <= 2**20:
             raise UserError(
@@ -112,7 +120,7 @@ class Subwords:
             initial_alphabet=bytewise.alphabet(),
             show_progress=False,
         )
-        documents = (part for piece in _pieces(text) for part in piece.split(END_OF_TEXT))
+        documents = (part for piece in _at_word_ends(pieces) for part in piece.split(END_OF_TEXT))
         tokenizer.train_from_iterator(documents, trainer)
         return cls(tokenizer)
 
@@ -146,11 +154,20 @@ class Subwords:
             raise UserError(f"the tokenizer cannot encode this text ({error}).") from None
         return list(encoding.ids)
 
-    def encode_corpus(self, text: str) -> Array:
-        element = np.min_scalar_type(len(self) - 1)
-        return np.concatenate([np.array(self._encode(piece), element) for piece in _pieces(text)])
+    def encode_corpus(self, text: Text) -> Array:
+        element, pieces = np.min_scalar_type(len(self) - 1), _at_word_ends(text.pieces())
+        return np.concatenate([np.array(self._encode(piece), element) for piece in pieces])
+
+    def _respelled(self, text: str) -> str:
+        return str(self._tokenizer.decode(self._encode(text), skip_special_tokens=False)).strip()
 
     def encode_prompt(self, prompt: str) -> list[int]:
+        """A tokenizer drops what it does not know, or puts in its token for the unknown."""
+        stand_in = getattr(self._tokenizer.model, "unk_token", "<unk>") or ""
+        kept = self._respelled(prompt).replace(stand_in, "")
+        absent = [each for each in dict.fromkeys(prompt) if each not in kept and not each.isspace()]
+        if unknown := [each for each in absent if self._respelled(each) in ("", stand_in)]:
+            raise UserError(f"the prompt has {spelled_out(unknown)}, which the tokenizer lacks.")
         return self._encode(prompt or "\n") or [0]
 
     def decode(self, ids: Sequence[int]) -> str:

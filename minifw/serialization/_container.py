@@ -6,6 +6,7 @@ import json
 import math
 import operator
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -66,6 +67,8 @@ def write(f: File, structure: str, arrays: dict[str, Array]) -> None:
             try:
                 safetensors.numpy.save_file(arrays, draft, metadata)
             except safetensors.SafetensorError as error:
+                if code := re.search(r"os error (\d+)", str(error)):  # as Rust spells errno
+                    raise OSError(int(code[1]), os.strerror(int(code[1])), os.fspath(f)) from None
                 raise OSError(f"save: cannot write {f}: {error}") from None
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import minifw
 from minifw.cli import _plot, main
 from minifw.cli._sample import print_sample
 
@@ -39,7 +40,8 @@ def command(capsys):
         out, err = capsys.readouterr()
         return SimpleNamespace(status=status, out=out, err=err)
 
-    return run
+    yield run
+    minifw.use_deterministic_algorithms(False)
 
 
 @pytest.fixture
@@ -55,9 +57,11 @@ def train(command, miniature, monkeypatch):
 
 
 @pytest.fixture
-def start(pytestconfig):
-    """Start `python -m minifw` from this checkout, which need not be installed."""
-    paths = filter(None, [str(pytestconfig.rootpath), os.environ.get("PYTHONPATH")])
+def start(pytestconfig, tmp_path_factory):
+    """Start `python -m minifw` from this checkout, which need not be installed, without plots."""
+    site = tmp_path_factory.mktemp("site")
+    (site / "sitecustomize.py").write_text("import sys; sys.modules['matplotlib'] = None")
+    paths = filter(None, [str(site), str(pytestconfig.rootpath), os.environ.get("PYTHONPATH")])
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "PYTHONUTF8": "1"}
     processes = []
 

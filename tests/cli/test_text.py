@@ -1,14 +1,20 @@
+import random
+import re
+import tracemalloc
+import unicodedata
+
 import numpy as np
 import pytest
 
-from minifw.cli import _vocabulary
+from minifw.cli import _text, _vocabulary
 from minifw.cli._corpus import IGNORED, Corpus
 from minifw.cli._errors import UserError
-from minifw.cli._text import read_text
+from minifw.cli._text import Text, normalized, read_text
 from minifw.cli._vocabulary import Characters
 
 
-def corpus_of(text):
+def corpus_of(content):
+    text = Text([content[:50], content[50:]])
     vocabulary = Characters.of(text)
     return Corpus(vocabulary.encode_corpus(text), vocabulary, "text")
 
@@ -31,12 +37,42 @@ def counting(length):
 )
 def test_marks_line_ends_and_split_accents_change_nothing(saved, encoding, text):
     text.write_bytes(saved)
-    assert read_text(text, encoding) == "café\nbar\n"
+    assert "".join(read_text(text, encoding).pieces()) == "café\nbar\n"
+    assert normalized(saved.decode(encoding)) == "café\nbar\n"
+
+
+@pytest.mark.parametrize("piece", [1, 2, 3, 7])
+def test_where_the_pieces_end_changes_nothing(piece, text, monkeypatch):
+    # Accents to reorder, Hangul and Tamil letters that compose, and Tibetan that decomposes.
+    alphabet = "ae \r\n🙂\u0301\u0323\u0302\u1100\u1161\u11a8\u0bc6\u0bbe\u0f73\ufeff"
+    content = "a" + "".join(random.Random(piece).choices(alphabet, k=3000))
+    text.write_bytes(content.encode())
+    monkeypatch.setattr(_text, "PIECE", piece)
+    monkeypatch.setattr(_vocabulary, "PIECE", 20)
+    read, whole = (
+        read_text(text, "utf-8"),
+        unicodedata.normalize("NFC", re.sub("\r\n?", "\n", content)),
+    )
+    assert ("".join(read.pieces()), len(read)) == (whole, len(whole))
+    assert "".join(read.pieces(1000)) == whole[:1000]
+    # A stored run on subwords depends on these cuts.
+    cuts = re.findall(r".{20,}?(?<=\w)(?=\s)|.+", whole, re.DOTALL)
+    assert list(_vocabulary._at_word_ends(read.pieces())) == cuts
+
+
+def test_a_long_line_with_emoji_takes_about_twice_its_size(text, monkeypatch):
+    text.write_text(("cafe\u0301 🙂" + "plain " * 200) * 4000, "utf-8")
+    monkeypatch.setattr(_text, "PIECE", 2**13)
+    tracemalloc.start()
+    read = read_text(text, "utf-8")
+    ids = Characters.of(read).encode_corpus(read)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(ids) == 1206 * 4000 and peak < 2.5 * text.stat().st_size
 
 
 @pytest.mark.parametrize("kinds", [1, 256, 257, 70_000])
-def test_ids_spell_the_text(kinds, monkeypatch):
-    monkeypatch.setattr(_vocabulary, "PIECE", 100)
+def test_ids_spell_the_text(kinds):
     text = "".join(chr(0x10000 + kinds - index) for index in range(kinds)) * 2
     corpus = corpus_of(text)
     assert list(corpus.vocabulary.characters) == sorted(set(text))

@@ -1,6 +1,5 @@
 """Runs on tokens: --from, --tokenizer and token files."""
 
-import json
 import shutil
 import signal
 import sys
@@ -15,20 +14,17 @@ from minifw.cli import _train, _vocabulary
 from minifw.cli._corpus import Corpus
 from minifw.cli._errors import UserError
 from minifw.cli._learner import Learner
+from minifw.cli._text import Text, read_text
 from minifw.cli._token_file import LLMC_MAGIC, map_tokens
 from minifw.cli._vocabulary import Numbers, Subwords
 from minifw.models import GPT2, Llama
+from tests.cli.runs import metrics as losses
 
 tokenizers = pytest.importorskip("tokenizers")
 
 SHORT = "--device cpu --batch-size 4 --eval-every 4 --steps 6"
 GREEDY = "--temperature", 0, "--device", "cpu"
 IDS = np.arange(400) % 7 * 50
-
-
-def losses(folder):
-    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    return [(line["step"], line["train_loss"], line["val_loss"]) for line in lines]
 
 
 def refusal(result):
@@ -40,7 +36,7 @@ def refusal(result):
 @pytest.fixture
 def base(text, request):
     """The folder of a tiny pretrained model."""
-    vocabulary = Subwords.learned(text.read_text("utf-8"), 262)
+    vocabulary = Subwords.learned([text.read_text("utf-8")], 262)
     if getattr(request, "param", GPT2) is GPT2:
         model = GPT2(vocab_size=264, n_positions=8, n_layer=1, n_head=2, n_embd=16, eos_token_id=0)
     else:
@@ -140,11 +136,27 @@ def test_a_tokenizer_gives_the_whole_texts_ids_whatever_it_truncates(text, base,
     tokenizer.enable_padding(length=64)
     Path("own.json").write_text(tokenizer.to_str(pretty=True), "utf-8-sig", newline="\r\n")
     monkeypatch.setattr(_vocabulary, "PIECE", 37)
-    assert Subwords.read("own.json").encode_corpus(content).tolist() == expected
+    assert Subwords.read("own.json").encode_corpus(Text([content])).tolist() == expected
+
+
+@pytest.mark.parametrize("kind", ["drops", "replaces", "unigram"])
+def test_a_character_that_the_tokenizer_lacks_is_named(kind):
+    known = ["<unk>", "a", "b"]
+    if kind == "unigram":
+        model = tokenizers.models.Unigram([(each, -1.0) for each in known], 0)
+    else:
+        unknown = {"unk_token": "<unk>"} if kind == "replaces" else {}
+        model = tokenizers.models.BPE({x: i for i, x in enumerate(known)}, [], **unknown)
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    assert Subwords(tokenizer).encode_prompt("A\nb") == [1, 2]
+    with pytest.raises(UserError, match=r"has 'Ω' \(U\+03A9\), 'k' .*, which"):
+        Subwords(tokenizer).encode_prompt("a Ωbk")
 
 
 def test_a_token_file_equals_its_text(tune, text, command):
-    ids = Subwords.read("base").encode_corpus(text.read_text("utf-8"))
+    ids = Subwords.read("base").encode_corpus(read_text(text, "utf-8"))
     ids.astype("<u2").tofile("ids.bin")
     tune("--out", "text")
     assert command("train", "ids.bin", "--from", "base", *SHORT.split()).status == 0

@@ -1,11 +1,7 @@
 import dataclasses
-import errno
-import itertools
 import json
 import math
 import shutil
-import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -16,48 +12,10 @@ from minifw.cli._learner import Learner
 from minifw.cli._models import new_model
 from minifw.cli._recipe import PRESETS
 from minifw.cli._run import Run
+from minifw.cli._text import read_text
 from minifw.cli._vocabulary import Characters
 from minifw.nn import functional as F
-
-
-def metrics(folder):
-    """Each line, less its timing."""
-    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    return [(line["step"], line["train_loss"], line["val_loss"]) for line in lines]
-
-
-def values(obj):
-    if isinstance(obj, dict):
-        return {key: values(value) for key, value in obj.items()}
-    return obj.tolist() if isinstance(obj, minifw.Tensor) else obj
-
-
-def outcome(folder):
-    checkpoint = minifw.load(f"{folder}/checkpoint.safetensors")
-    del checkpoint["progress"]
-    return values(checkpoint), values(minifw.load(f"{folder}/best.safetensors")), metrics(folder)
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-
-
-def refusal(result):
-    assert result.status == 1
-    (sentence,) = result.err.splitlines()
-    return sentence
-
-
-def during_step(monkeypatch, wanted, action):
-    take_step = Learner.take_step
-
-    def patched(self, step):
-        losses = take_step(self, step)
-        if step == wanted:
-            action(self)
-        return losses
-
-    monkeypatch.setattr(Learner, "take_step", patched)
+from tests.cli.runs import contents, metrics, outcome, refusal
 
 
 def test_it_learns_and_sample_continues_the_text(train, command):
@@ -90,7 +48,7 @@ def test_the_schedule():
 
 def miniature_learner(text, **changes):
     sizes = {"layers": 1, "width": 16, "context": 8, "batch_size": 4, **changes}
-    recipe, content = dataclasses.replace(PRESETS["tiny"], **sizes), text.read_text("utf-8")
+    recipe, content = dataclasses.replace(PRESETS["tiny"], **sizes), read_text(text, "utf-8")
     vocabulary = Characters.of(content)
     minifw.manual_seed(0)
     model = new_model(recipe, vocabulary, minifw.device("cpu"))
@@ -128,65 +86,6 @@ def test_the_best_weights_are_kept(train, monkeypatch):
     assert outcome("run")[1] == outcome("shorter")[0]["model"] != outcome("run")[0]["model"]
 
 
-@pytest.mark.parametrize(
-    ("number", "step", "accumulation"),
-    [(signal.SIGINT, 2, 1), (signal.SIGTERM, 4, 1), (signal.SIGINT, 6, 2)],
-)
-def test_a_resumed_run_equals_an_unbroken_one(
-    number, step, accumulation, train, command, text, monkeypatch
-):
-    flags = "--steps", 10, "--dropout", 0.2, "--seed", 5, "--grad-accum", accumulation
-    train(*flags, "--out", "unbroken")
-    during_step(monkeypatch, step, lambda learner: signal.raise_signal(number))
-    stopped = train(*flags, "--out", "run")
-    assert stopped.status == 128 + number and f"Saved at step {step}" in stopped.out
-    assert command("sample", "run", "--tokens", 1, "--device", "cpu").status == 0
-    assert command("train", text, "--resume", "--out", "run", "--device", "cpu").status == 0
-    assert outcome("run") == outcome("unbroken")
-
-
-@pytest.mark.parametrize("tail", ['{"step": 8, "tra', '{"step": 12}\n', None])
-def test_resuming_mends_the_metrics_and_removes_drafts(tail, train):
-    train("--steps", 12, "--out", "unbroken")
-    train("--steps", 8, "--out", "run")
-    path = Path("run/metrics.jsonl")
-    path.write_text("" if tail is None else path.read_text() + tail)
-    Path("run/.minifw-draft-x").mkdir()
-    assert train("--steps", 12, "--out", "run", "--resume").status == 0
-    assert outcome("run") == outcome("unbroken")
-    assert contents("run").keys() == contents("unbroken").keys()
-
-
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_a_process_that_is_stopped_can_be_resumed(number, status, start, miniature, train):
-    process = start(*miniature, "--steps", 10**6, "--out", "run")
-    while not Path("run/metrics.jsonl").exists():
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.01)
-    assert "another process" in refusal(train("--out", "run", "--resume"))
-    process.send_signal(number)
-    process.communicate(timeout=60)
-    assert process.returncode == status
-    last = minifw.load("run/checkpoint.safetensors")["progress"]["step"] // 4 * 4 + 8
-    assert train("--steps", last, "--out", "run", "--resume").status == 0
-    assert [step for step, _, _ in metrics("run")] == list(range(4, last + 1, 4))
-
-
-def test_a_run_that_differs_is_not_resumed(train, text):
-    train("--out", "run")
-    before = contents("run")
-    for flags, cause in [
-        (["--width", 32, "--seed", 1], "--width 16, not 32; --seed 0, not 1"),
-        (["--preset", "char"], "--preset tiny, not char"),
-        (["--steps", 2], "at step 6, past --steps 2"),
-    ]:
-        assert cause in refusal(train("--out", "run", "--resume", *flags))
-    text.write_text(text.read_text("utf-8")[::-1], "utf-8")
-    assert "my text.txt, which has changed" in refusal(train("--out", "run", "--resume"))
-    assert contents("run") == before
-    assert "no run" in refusal(train("--out", "elsewhere", "--resume"))
-
-
 def test_an_earlier_run_is_never_overwritten(train):
     assert train().status == 0
     before = contents("runs/my text")
@@ -196,36 +95,6 @@ def test_an_earlier_run_is_never_overwritten(train):
     assert contents("runs/my text") == before
 
 
-@pytest.mark.parametrize(("step", "interrupted"), [(6, False), (8, False), (6, True)])
-def test_nan_never_replaces_a_good_checkpoint(step, interrupted, train, monkeypatch):
-    def spoil(learner):
-        learner.model.norm.weight.detach().fill_(math.nan)
-        if interrupted:
-            signal.raise_signal(signal.SIGINT)
-
-    train("--steps", 4, "--out", "good")
-    during_step(monkeypatch, step, spoil)
-    result = train("--steps", 12, "--out", "run")
-    assert result.status == 1 and "no longer finite" in result.err
-    assert outcome("run") == outcome("good")
-
-
-@pytest.mark.parametrize("failing", [0, 3])
-def test_a_failed_write_stops_the_run(failing, train, monkeypatch):
-    calls, save = itertools.count(), minifw.save
-
-    def save_or_fail(obj, path):
-        if next(calls) == failing:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        save(obj, path)
-
-    monkeypatch.setattr(minifw, "save", save_or_fail)
-    result = train("--out", "run")
-    assert result.status == 1 and "No space left" in result.err
-    assert train("--out", "run", "--resume").status == 0
-    assert [step for step, _, _ in metrics("run")] == [4, 6]
-
-
 @pytest.mark.parametrize(
     ("content", "flags", "cause"),
     [
@@ -233,7 +102,9 @@ def test_a_failed_write_stops_the_run(failing, train, monkeypatch):
         (b"", [], "is empty"),
         (b"\xef\xbb\xbf", [], "is empty"),
         (b"short", [], "it has 5 characters, and --context 8 needs at least 11"),
-        (b"caf\xe9 " * 50, [], "--encoding"),
+        (b"a\r\nb\ncaf\xe9 " * 50, [], "(line 3 has the byte 0xe9); name its encoding"),
+        ("text ".encode("utf-16") * 50, [], "--encoding utf-16"),
+        ("text ".encode("utf-16")[:-1], ["--encoding", "utf-16"], "is not utf-16 text"),
         ("text ".encode("utf-16-le") * 50, [], "NUL"),
         (b"text " * 50, ["--encoding", "klingon"], "klingon is not a text encoding"),
         (b"text " * 50, ["--heads", 3], "--width 16 must be a multiple of --heads 3"),
@@ -266,8 +137,9 @@ def test_without_a_gpu_or_a_file_it_uses_the_cpu_and_pythons_help(start):
     assert forced.returncode == 1 and "cannot use --device cuda" in sentence
 
 
-def test_a_run_of_version_1_still_samples_and_resumes(command, train):
-    shutil.copytree(Path(__file__).with_name("run_version_1"), "run")
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_stored_run_still_samples_and_resumes(version, command, train):
+    shutil.copytree(Path(__file__).with_name(f"run_version_{version}"), "run")
     before = metrics("run")
     flags = "--prompt", "the caf", "--tokens", 4, "--temperature", 0, "--device", "cpu"
     assert command("sample", "run", *flags).out == "the café 猫 \n"
@@ -282,10 +154,16 @@ def test_damaged_and_newer_runs_are_named(train, command):
     run = Run(Path("run"))
     run.best.write_bytes(run.best.read_bytes()[:-1])
     assert "run/best.safetensors: it is cut off" in refusal(command("sample", "run"))
+    minifw.save({"weight": minifw.ones(1)}, run.checkpoint)
+    assert "checkpoint.safetensors does not fit" in refusal(train("--out", "run", "--resume"))
     run.checkpoint.unlink()
     assert "checkpoint.safetensors is missing" in refusal(train("--out", "run", "--resume"))
-    run.description.write_text('{"version": 3}')
-    assert "run.json has format version 3" in refusal(command("sample", "run"))
+    sound = json.loads(run.description.read_text())
+    for name, value in ("steps", "6"), ("heads", 0), ("lr", math.nan), ("dropout", -1):
+        run.description.write_text(json.dumps(sound | {"recipe": sound["recipe"] | {name: value}}))
+        assert f"{name} is {value!r}" in refusal(command("sample", "run"))
+    run.description.write_text('{"version": 4}')
+    assert "run.json has format version 4" in refusal(command("sample", "run"))
     run.description.write_text("{")
     assert "run.json is damaged" in refusal(command("sample", "run"))
 
