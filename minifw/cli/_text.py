@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,13 +18,15 @@ class Text:
     """Kept in UTF-8, because one emoji makes a `str` take four bytes for every character."""
 
     def __init__(self, pieces: Iterable[str] = ()) -> None:
-        self._pieces: list[bytes] = []
+        self._content = bytearray()  # one block, since many would leave gaps between them
+        self._cuts = [0]
         self._length = 0
         for piece in pieces:
             self.append(piece)
 
     def append(self, piece: str) -> None:
-        self._pieces.append(piece.encode())
+        self._content += piece.encode()
+        self._cuts.append(len(self._content))
         self._length += len(piece)
 
     def __len__(self) -> int:
@@ -32,9 +35,10 @@ class Text:
     def pieces(self, end: int | None = None) -> Iterator[str]:
         """All of it, or the first `end` characters."""
         left = len(self) if end is None else end
-        for piece in map(bytes.decode, self._pieces):
+        for start, stop in itertools.pairwise(self._cuts):
             if left <= 0:
                 return
+            piece = self._content[start:stop].decode()
             yield piece[:left]
             left -= len(piece)
 
