@@ -89,7 +89,7 @@ def _describe_train(parser: argparse.ArgumentParser) -> None:
     add("--heads", type=COUNT, metavar="N", help="attention heads")
     add("--width", type=COUNT, metavar="N", help="features per token")
     add("--context", type=COUNT, metavar="N", help="tokens that the model sees at once")
-    add("--batch-size", type=COUNT, metavar="N", help="windows of text per batch")
+    add("--batch-size", type=COUNT, metavar="N", help="windows per batch, of all ranks together")
     add("--grad-accum", type=COUNT, metavar="N", help="batches per optimizer step")
     add("--dropout", type=BELOW_ONE, metavar="P", help="the share of values dropped")
     add("--lr", type=POSITIVE, metavar="X", help="the peak learning rate")
@@ -133,6 +133,7 @@ def build_parser() -> argparse.ArgumentParser:
     _describe_train(add_command(train))
     _describe_sample(add_command(sample))
     add_command(doctor)
-    # Only for the help: `main` hands this command's arguments to the script unparsed.
+    # Only for the help: `main` hands these commands their arguments unparsed.
     commands.add_parser("run", help="run a PyTorch script with minifw in PyTorch's place")
+    commands.add_parser("launch", help="run a script, or `train`, on several processes")
     return parser

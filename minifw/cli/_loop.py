@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import statistics
 import sys
@@ -52,7 +53,7 @@ def _diverged(step: int) -> UserError:
 
 class Loop:
     def __init__(self, learner: Learner, run: Run) -> None:
-        self.learner, self.run = learner, run
+        self.learner, self.run, self.team = learner, run, learner.team
         self.progress = Progress()
         if run.checkpoint.exists():
             checkpoint = run.load_checkpoint()
@@ -70,14 +71,19 @@ class Loop:
         """Train to the last step. If a signal comes first, save and return its number."""
         recipe, progress = self.learner.recipe, self.progress
         # A kill may have come between the checkpoint and the files that follow from it.
-        self._write_results(self._best_file(), progress.metrics, redraw)
+        if self.team.leads:
+            self._write_results(self._best_file(), progress.metrics, redraw)
         # In a log file, each redrawing of the bar is kept.
         interval, stopped_by = 0.1 if sys.stderr.isatty() else 10, None
         with (
             stop_requests() as requests,
             self._writer,
             tqdm(
-                total=recipe.steps, initial=progress.step, unit="step", mininterval=interval
+                total=recipe.steps,
+                initial=progress.step,
+                unit="step",
+                mininterval=interval,
+                disable=not self.team.leads,
             ) as bar,
         ):
             while not progress.is_validated_at(recipe.steps) and stopped_by is None:
@@ -88,16 +94,18 @@ class Loop:
                     stopped_by = self._advance(due, requests, bar)
                 if progress.step == due:
                     self._validate(bar)
-                if progress.step == due or stopped_by is not None:
+                if self.team.leads and (progress.step == due or stopped_by is not None):
                     self._save(redraw)
                 elif self._writing is not None and self._writing.done():
                     self._finish_writing()
             self._finish_writing()
+            self.team.gather("the end of training", None)  # a rank's exit may end the others
         return stopped_by
 
     def _reason_to_stop(self, requests: list[int]) -> int | None:
         """The one look at the requests, after each step. Each stop is thus followed by a save."""
-        return requests[0] if requests else None
+        everyone = self.team.gather("the end of a step", requests[:1])
+        return next(itertools.chain.from_iterable(everyone), None)
 
     def _advance(self, due: int, requests: list[int], bar: Any) -> int | None:
         """Take a few steps, and then read their losses. Returns the signal to stop for, if any."""
@@ -108,9 +116,9 @@ class Loop:
             unread.append(learner.take_step(step))
             if (stopped_by := self._reason_to_stop(requests)) is not None:
                 break
-        for losses in unread:
+        for loss in learner.read_losses(unread):
             progress.step += 1
-            progress.losses.append(sum(loss.item() for loss in losses) / len(losses))
+            progress.losses.append(loss)
             if not math.isfinite(progress.losses[-1]):
                 raise _diverged(progress.step)
         seconds = time.perf_counter() - started

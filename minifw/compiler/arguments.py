@@ -77,7 +77,7 @@ class Arguments:
 
 def current_modes() -> tuple[Any, ...]:
     switches = strided._values(), process.numerics, process.gpu_index, state.default_devices[-1]
-    return state.grad_enabled, switches, *state.autocast.items()
+    return state.grad_enabled, (*switches, process.group), *state.autocast.items()
 
 
 def has_attributes(tensor: Tensor) -> bool:

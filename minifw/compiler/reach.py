@@ -240,6 +240,7 @@ class Reach:
         tensor._current_edge()
         self.guards += (Guard(getattr, tensor, x, getattr(tensor, x), path) for x in TENSOR_FIELDS)
         self._guard(getattr, tensor._own_leaf(), "hooks", f"the hooks of {path}")
+        self._guard(getattr, tensor._own_leaf(), "listener", f"the parallel wrapper of {path}")
         if tensor._base is not None:
             self.guards.append(Guard(getattr, tensor._base, "_edge", tensor._base._edge, path))
         self._unnamed += (Attribute(entry_of, vars(tensor), name, path) for name in vars(tensor))

@@ -58,6 +58,7 @@ class Tracer:
         self._phase = 0
         self._insertion: tuple[Node, list[Node]] | None = None  # see `recording_at`
         self._keys: dict[Generator, Tensor] = {}
+        self._token: Tensor | None = None
         self._samples: dict[Slot, Array] = {}  # what each feed held when the step asked for it
         self._expected: dict[Slot, bytes] = {}  # and what it should hold after the step
         self._has_seen_change = self._is_repeating = False
@@ -175,6 +176,14 @@ class Tracer:
         draws[generator] += 1
         return self._keys[generator], draws[generator] - 1
 
+    def token(self, backend: Backend) -> Tensor:
+        """It is fed, so that no pass takes a write to it for dead code."""
+        if not self._stays_on(backend):
+            return host.token(backend)
+        if self._token is None:
+            self._token = self.feed(backend, lambda: np.zeros((), np.uint8))
+        return self._token
+
     def touch_grad(self, leaf: Leaf, *, reads: bool) -> None:
         if leaf.sequence < self.first_sequence and leaf not in self.grads:
             self.grads[leaf] = GradAtEntry(leaf.stored_grad, reads)
@@ -242,8 +251,9 @@ class Tracer:
 
         return {slot: reader(slot, read) for slot, read in self.feeds.items()}
 
-    def stop_drawing(self) -> None:
+    def drop_own_tensors(self) -> None:
         self._keys.clear()
+        self._token = None
 
     def run_eagerly(self) -> None:
         """Launch what was recorded, and give memory to every tensor that is still alive."""

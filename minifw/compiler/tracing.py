@@ -47,7 +47,7 @@ class Trace:
                 stack.enter_context(disguise.worn())
             with Mode(tracer=self.tracer), ran.watching():
                 self.result = function(*self.arguments.args, **self.arguments.kwargs)
-        self.tracer.stop_drawing()
+        self.tracer.drop_own_tensors()
         self.changes_modes = current_modes() != modes
         self.after = Reach(self._roots, ran)
         self.outputs = []

@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     """A kernel ready to run.
 
     `launch` takes a pointer or number per input (0 for None), a pointer per output, and last the
-    workspace's pointer. It neither allocates nor waits, so it can be captured in a graph.
+    workspace's pointer. Unless it `waits`, it can be captured in a graph, so must not allocate.
     """
 
     launch: Callable[[Sequence[Any]], None]
@@ -41,6 +41,7 @@ class Plan(NamedTuple):
     # Picks the fastest variant by running them on a launch's arguments, so it spoils the outputs.
     tune: Callable[[Sequence[Any]], None] | None = None
     library: str = ""  # whose code runs, if not a kernel of minifw's
+    waits: bool = False  # for the host, so a replay runs it between two graphs
 
 
 class Launch(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from minifw.core.layout import Layout
 from minifw.core.state import Mode, state
-from minifw.core.tape import Edge, Gradients, Leaf, Record
+from minifw.core.tape import Accumulation, Edge, Gradients, Leaf, Record
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -128,6 +128,7 @@ def run_backward(
     private: set[Record] = set()  # leaves whose pending gradient nothing else holds
     may_hand_over = state.tracer is None and not create_graph
     checks = state.detects_anomalies
+    accumulation = Accumulation()
 
     def send(edge: Edge, grad: Tensor) -> None:
         record, output = edge
@@ -154,7 +155,7 @@ def run_backward(
             needs = [x is not None and (x[0] in useful or x in targets) for x in record.edges]
         elif isinstance(record, Leaf):
             if grads[0] is not None and record.accumulates:
-                record.accumulate(grads[0], record in private and not record.hooks)
+                accumulation.add(record, grads[0], record in private and not record.hooks)
             return
         else:
             needs = list(map(bool, record.edges))
@@ -187,4 +188,5 @@ def run_backward(
                 waiting[earlier] -= 1
                 if waiting[earlier] == 0:
                     heapq.heappush(ready, _queued(earlier))
+        accumulation.finish()
     return found

@@ -13,7 +13,7 @@ from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
 from minifw.core.state import interrupt_trace, state
 from minifw.core.storage import Storage
-from minifw.core.tensor_base import wrap
+from minifw.core.tensor_base import allocate, wrap
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -37,6 +37,13 @@ def feed(backend: Backend, read: Callable[[], Array]) -> Tensor:
     if state.tracer is not None:
         return state.tracer.feed(backend, read)
     return upload(backend, read())
+
+
+def token(backend: Backend) -> Tensor:
+    """An output for ops that are run for their effects. A compiled step keeps them, in order."""
+    if state.tracer is not None:
+        return state.tracer.token(backend)
+    return allocate(backend, Layout.dense(dtypes.uint8, ()))
 
 
 def to_array(tensor: Tensor) -> Array:

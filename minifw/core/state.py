@@ -48,6 +48,9 @@ class Tracer(Protocol):
     def draw(self, backend: Backend, generator: Generator) -> tuple[Tensor, int]:
         """A random key that each replay renews, and a call number relative to it."""
 
+    def token(self, backend: Backend) -> Tensor:
+        """See `host.token`. It is the same throughout the trace."""
+
     def touch_grad(self, leaf: Leaf, *, reads: bool) -> None:
         """A `.grad` is about to be read or assigned."""
 
@@ -109,6 +112,8 @@ class _Process:
     numerics: Numerics
     gpu_index: int = 0  # of the card that plain "cuda" means
     observer: Observer | None = None
+    group: Any = None  # see `minifw.distributed`
+    core_sharers: int = 1  # the processes of this job that may run on this one's cores
 
 
 process = _Process(Numerics())

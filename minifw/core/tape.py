@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from minifw.core.frames import user_stack
 from minifw.core.layout import Layout
@@ -144,13 +144,14 @@ class RemovableHandle:
 class Leaf(Record):
     """Where history starts. It holds a tensor's `.grad` but not the tensor, so makes no cycle."""
 
-    __slots__ = ("accumulates", "layout", "stored_grad")
+    __slots__ = ("accumulates", "layout", "listener", "stored_grad")
 
     def __init__(self, layout: Layout) -> None:
         super().__init__((), ())
         self.layout = layout
         self.accumulates = True  # False while its tensor is frozen
         self.stored_grad: Tensor | None = None
+        self.listener: Callable[[], Audience] | None = None  # called once per backward pass
 
     @property
     def grad(self) -> Tensor | None:
@@ -175,3 +176,31 @@ class Leaf(Record):
             self.grad = existing + grad
         else:
             existing.add_(grad)
+
+
+class Audience(Protocol):
+    """Follows one backward pass, on behalf of the leaves that share a listener."""
+
+    def filled(self, leaf: Leaf) -> None:
+        """The pass adds no more to this leaf's gradient."""
+
+    def finish(self) -> None:
+        """The pass has ended."""
+
+
+class Accumulation:
+    """All that one backward pass adds to `.grad`s."""
+
+    def __init__(self) -> None:
+        self._audiences: dict[object, Audience] = {}
+
+    def add(self, leaf: Leaf, grad: Tensor, is_private: bool = False) -> None:
+        if (listener := leaf.listener) is not None and listener not in self._audiences:
+            self._audiences[listener] = listener()
+        leaf.accumulate(grad, is_private)
+        if listener is not None:
+            self._audiences[listener].filled(leaf)
+
+    def finish(self) -> None:
+        for audience in self._audiences.values():
+            audience.finish()

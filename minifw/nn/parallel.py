@@ -1,14 +1,126 @@
-"""What single-process scripts import. minifw does not train on several processes."""
+"""One model on several processes, each with a share of every batch."""
 
 from __future__ import annotations
 
-from minifw.core.missing import module_getattr
-from minifw.distributed import init_process_group
-from minifw.nn.modules.module import Module
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+from minifw._tensor import Tensor
+from minifw.compiler.trees import flatten, unflatten
+from minifw.core.device import DeviceLike, device
+from minifw.core.missing import module_getattr
+from minifw.core.state import state
+from minifw.distributed._group import ProcessGroup, chosen_group
+from minifw.distributed._replica import Replica
+from minifw.nn.modules.module import Module
+from minifw.ops.collectives import finish_all
+
+__all__ = ["DistributedDataParallel"]
 __getattr__ = module_getattr(__name__)
+
+BUCKET_MIB = 25
 
 
 class DistributedDataParallel(Module):
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        init_process_group()
+    """Starts `module` from rank 0's weights, and averages its gradients in each backward pass.
+
+    Buffers that forward changes take rank 0's values then too. Unused parameters are always
+    allowed. `find_unused_parameters` says that ranks take different paths, so that all buffers
+    are sent. With `static_graph`, parameters that the first step leaves unused are left out from
+    then on. Arguments are moved to the card in `device_ids`. `output_device`, `dim` and
+    `gradient_as_bucket_view` change nothing.
+    """
+
+    module: Module
+
+    def __init__(
+        self,
+        module: Module,
+        device_ids: Sequence[DeviceLike] | None = None,
+        output_device: DeviceLike | None = None,
+        dim: int = 0,
+        broadcast_buffers: bool = True,
+        init_sync: bool = True,
+        process_group: ProcessGroup | None = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        *,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+    ) -> None:
+        super().__init__()
+        chosen_group("DistributedDataParallel", process_group)
+        self.module, self.broadcast_buffers = module, broadcast_buffers
+        self.device_ids = list(device_ids) if device_ids else None
+        self._check_device()
+        listed = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+        ignored = [name.replace("_orig_mod.", "") for name in listed]
+        bucket_bytes = int((BUCKET_MIB if bucket_cap_mb is None else bucket_cap_mb) * 2**20)
+        replica = self._replica = Replica(module, ignored, bucket_bytes, static_graph)
+        tensors = replica.parameters() | (replica.buffers() if broadcast_buffers else {})
+        replica.check_alike(tensors)
+        if init_sync:
+            replica.start_broadcast(tensors)
+            finish_all()
+        if broadcast_buffers and find_unused_parameters:
+            replica.shared_buffers = frozenset(replica.buffers())
+        self._listen()
+
+    def _check_device(self) -> None:
+        found = {x.device for x in self.module.parameters()}
+        if self.device_ids and (len(self.device_ids) > 1 or {x.type for x in found} != {"cuda"}):
+            raise ValueError(
+                "DistributedDataParallel: device_ids names the one GPU that the module is on, but "
+                f"it is {self.device_ids} and the module is on {sorted(map(str, found))}."
+            )
+
+    def _listen(self) -> None:
+        self._replica.listen()
+        weakref.finalize(self, self._replica.stop_listening).atexit = False
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._listen()  # a copy's parameters are new
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """While it is false, backward leaves this rank's gradients as they are."""
+        return self._replica.is_on
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, wanted: bool) -> None:
+        self._replica.is_on = bool(wanted)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in this block only add up. The next one outside averages the sum."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.device_ids:
+            args, kwargs = _moved((args, kwargs), device(self.device_ids[0]))
+        if not (self.broadcast_buffers and state.grad_enabled):
+            return self.module(*args, **kwargs)
+        # Sending only those that change leaves masks and tables constant, for the compiler.
+        before = self._versions()
+        result = self.module(*args, **kwargs)
+        changed = {name for name, _ in self._versions() - before}
+        if not changed <= self._replica.shared_buffers:
+            self._replica.shared_buffers |= changed
+        return result
+
+    def _versions(self) -> set[tuple[str, Any]]:
+        buffers = self._replica.buffers().items()
+        return {(name, (x._storage, x._storage.writes.total)) for name, x in buffers}
+
+
+def _moved(tree: Any, where: device) -> Any:
+    leaves: list[Any] = []
+    structure = flatten(tree, leaves)
+    return unflatten(structure, (x.to(where) if isinstance(x, Tensor) else x for x in leaves))

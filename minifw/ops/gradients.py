@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from minifw.core.engine import run_backward
 from minifw.core.state import Mode
-from minifw.core.tape import Edge
+from minifw.core.tape import Accumulation, Edge
 from minifw.core.tensor_base import TensorBase
 
 if TYPE_CHECKING:
@@ -71,10 +71,12 @@ def backward(
         return
     chosen = list(dict.fromkeys(as_list(inputs)))
     found = grad(tensors, chosen, grad_tensors, retain_graph, create_graph, allow_unused=True)
+    accumulation = Accumulation()
     with Mode(grad_enabled=create_graph):
         for tensor, gradient in zip(chosen, found, strict=True):
             if gradient is not None and "_retainer" not in vars(tensor):
-                tensor._own_leaf().accumulate(gradient)
+                accumulation.add(tensor._own_leaf(), gradient)
+        accumulation.finish()
 
 
 def backward_from(

@@ -12,6 +12,7 @@ from minifw.cli._learner import Learner
 from minifw.cli._models import new_model
 from minifw.cli._recipe import PRESETS
 from minifw.cli._run import Run
+from minifw.cli._team import Team
 from minifw.cli._text import read_text
 from minifw.cli._vocabulary import Characters
 from minifw.nn import functional as F
@@ -52,7 +53,9 @@ def miniature_learner(text, **changes):
     vocabulary = Characters.of(content)
     minifw.manual_seed(0)
     model = new_model(recipe, vocabulary, minifw.device("cpu"))
-    return Learner(recipe, Corpus(vocabulary.encode_corpus(content), vocabulary, "text"), model)
+    return Learner(
+        recipe, Corpus(vocabulary.encode_corpus(content), vocabulary, "text"), model, Team()
+    )
 
 
 def test_validation_loss_is_the_mean_over_the_held_out_characters(text):

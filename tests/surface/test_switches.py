@@ -125,12 +125,9 @@ def test_every_way_to_seed_reaches_the_one_generator():
     assert draws == [minifw.rand(3, generator=minifw.Generator().manual_seed(7)).tolist()] * 6
 
 
-def test_onnx_and_distributed_import_and_refuse():
+def test_onnx_imports_and_refuses():
     with pytest.raises(NotImplementedError, match="ONNX"):
         minifw.onnx.export(nn.Identity(), (), "model.onnx")
-    assert not (minifw.distributed.is_available() or minifw.distributed.is_initialized())
-    with pytest.raises(NotImplementedError, match="one process"):
-        nn.parallel.DistributedDataParallel(nn.Identity())
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from minifw.core.backend import Backend
 from minifw.core.device import device
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
+from minifw.kernels import collectives
 from minifw.kernels.cpu import (
     accepting,
     elementwise,
@@ -41,6 +42,7 @@ PLANNERS = {
     "scale_all": multi_tensor.plan_scale_all,
     "adam_step": multi_tensor.plan_adam_step,
     "user": user.plan_user,
+    **collectives.PLANNERS,
 }
 
 

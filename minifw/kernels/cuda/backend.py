@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -31,6 +32,11 @@ class Runtime(ABC):
     capability: tuple[int, int]
     multiprocessors: int
     has_libraries = False  # cuBLASLt and cuDNN
+
+    @property
+    def card(self) -> object:
+        """Equal in two processes that use the same GPU."""
+        return self.name
 
     @property
     def stream(self) -> int:
@@ -68,6 +74,14 @@ class Runtime(ABC):
 
     def order_before(self, stream: int) -> None:
         """Have another stream wait for what this thread has launched."""
+        return
+
+    def fork(self) -> int:
+        """A stream for work that follows all launches so far, and runs beside later ones."""
+        return self.stream
+
+    def rejoin(self) -> None:
+        """Have later launches wait for the work on that stream."""
         return
 
     def mark(self, *, timed: bool = False) -> Mark:
@@ -169,6 +183,20 @@ class CudaBackend(Backend):
         for plan, arguments, _ in launches:
             if plan.tune is not None and not process.numerics.deterministic:
                 plan.tune(arguments)
-        return self.runtime.capture(
-            [Task(functools.partial(plan.launch, given), after) for plan, given, after in launches]
-        )
+        parts: list[Callable[[], None]] = []
+        first = 0
+        for waits, group in itertools.groupby(launches, lambda launch: launch.plan.waits):
+            tasks = [
+                Task(
+                    functools.partial(plan.launch, given), [i - first for i in after if i >= first]
+                )
+                for plan, given, after in group
+            ]
+            parts += [task.work for task in tasks] if waits else [self.runtime.capture(tasks)]
+            first += len(tasks)
+
+        def replay() -> None:
+            for part in parts:
+                part()
+
+        return replay

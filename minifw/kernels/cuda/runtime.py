@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import platform
 import threading
 import weakref
 from collections import deque
@@ -108,6 +110,10 @@ class DriverRuntime(Runtime):
         self._being_read_lock = threading.Lock()
         self.peak_bytes = self.peak_reserved_bytes = 0
         self.multiprocessors = self._device.attributes["MultiProcessorCount"]
+
+    @property
+    def card(self) -> object:
+        return platform.node(), self._device.pci_bus_id
 
     @property
     def stream(self) -> int:
@@ -261,6 +267,20 @@ class DriverRuntime(Runtime):
     def order_before(self, stream: int) -> None:
         if stream != self.stream:
             self.mark().precede(stream)
+
+    @functools.cached_property
+    def _side_stream(self) -> OwnedStream:
+        return self.new_stream(priority=-1)  # urgent: other cards may be waiting for its work
+
+    def fork(self) -> int:
+        if _thread.is_capturing:  # each task is a branch already
+            return self.stream
+        self.order_before(self._side_stream.handle)
+        return self._side_stream.handle
+
+    def rejoin(self) -> None:
+        if not _thread.is_capturing:
+            self.mark(self._side_stream.handle).precede(self.stream)
 
     def new_stream(self, priority: int) -> OwnedStream:
         _ = self.stream
