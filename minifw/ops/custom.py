@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -96,6 +97,7 @@ class Kernel:
         examples: Sequence[Any] = [given] * count if isinstance(given, TensorBase) else given
         if len(examples) != count:
             raise ValueError(f"{name}: like has {len(examples)} tensors for {count} outputs.")
+        block = operator.index(block)  # it is written into the source
         if not (0 < block <= 1024 and (threads is None or threads >= 0)):
             raise ValueError(f"{name}: block must be 1 to 1024, and threads at least 0.")
         layouts = tuple(Layout.dense(x.dtype, x.shape) for x in examples)

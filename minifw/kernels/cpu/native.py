@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from minifw.core.state import process
-from minifw.kernels.cache import cached
+from minifw.kernels.cache import cached, includes_others
 from minifw.kernels.shaping import ceil_div
 from minifw.kernels.source import declaration
 
@@ -54,8 +54,43 @@ def thread_count() -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def _run(command: list[str], source: str = "") -> str:
-    result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+@functools.cache
+def _build_slots(process_id: int) -> threading.Semaphore:
+    """By process: a forked child starts with all of them free."""
+    return threading.Semaphore(thread_count())
+
+
+@functools.cache
+def _fork_lock(process_id: int) -> threading.Lock:
+    return threading.Lock()
+
+
+def _pause_building() -> None:
+    """A fork waits for the builds under way.
+
+    Its child would keep the compiler's pipes open, so that the parent waited until the child ended,
+    and it would inherit any lock that a building thread held.
+    """
+    with _fork_lock(os.getpid()):  # or two forks might each take some of the slots
+        for _ in range(thread_count()):
+            _build_slots(os.getpid()).acquire()
+
+
+os.register_at_fork(
+    before=_pause_building,
+    after_in_parent=lambda: _build_slots(os.getpid()).release(thread_count()),
+)
+
+
+def _run(command: list[str]) -> str:
+    result = subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        start_new_session=True,  # a program that handles Ctrl-C still needs its kernel
+    )
     if result.returncode:
         raise BuildError(f"{command[0]} failed: {result.stderr.strip()[:2000]}")
     return result.stdout
@@ -69,16 +104,21 @@ def compiler() -> tuple[list[str], str]:
     if not command:
         raise BuildError("no C++ compiler was found")
     list_macros = ["-dM", "-E", "-xc++", "-"]
-    for option in "-march=native", "-mcpu=native":
-        with contextlib.suppress(BuildError):
-            return [*command, option], _run([*command, option, *list_macros])
-    return command, _run([*command, *list_macros])
+    with _build_slots(os.getpid()):
+        for option in "-march=native", "-mcpu=native":
+            with contextlib.suppress(BuildError):
+                return [*command, option], _run([*command, option, *list_macros])
+        return command, _run([*command, *list_macros])
+
+
+@functools.cache
+def _source_files() -> list[Path]:
+    return sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp"), *HEADERS])
 
 
 @functools.cache
 def _all_sources() -> list[str]:
-    files = [*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp"), *HEADERS]
-    return [file.read_text() for file in sorted(files)]
+    return [file.read_text("utf-8") for file in _source_files()]
 
 
 def _source(file: str, start: str = "host.h", **constants: Any) -> str:
@@ -92,15 +132,19 @@ def _library(source: str, fuses: bool = False) -> ctypes.CDLL:
     command = [*command, *OPTIONS, f"-ffp-contract={'fast' if fuses else 'off'}"]
     if "__AVX512F__" in macros:  # left to themselves, compilers fill half of each register
         command.append("-mprefer-vector-width=512")
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "kernel.so")
+    with _build_slots(os.getpid()), tempfile.TemporaryDirectory() as folder:
+        # From a file, since for standard input the user's folder would hide our headers.
+        file, code = Path(folder, "kernel.so"), Path(folder, "kernel.cpp")
+        code.write_text(source, "utf-8")
+        inputs = [f"-I{SOURCES}", f"-I{HEADERS[0].parent}", "-idirafter", ".", str(code)]
 
         def build() -> bytes:
-            includes = [f"-I{SOURCES}", f"-I{HEADERS[0].parent}"]
-            _run([*command, *includes, "-o", str(file), "-xc++", "-"], source)
+            _run([*command, *inputs, "-o", str(file)])
             return file.read_bytes()
 
         key = repr((source, _all_sources(), command, sorted(macros.splitlines())))
+        if includes_others(source, _source_files()):
+            key += _run([*command, *inputs, "-E", "-P"])  # the source with its headers filled in
         file.write_bytes(cached("cpu", key, build))
         return ctypes.CDLL(str(file))
 
@@ -126,15 +170,9 @@ def is_available() -> bool:
 
 
 @functools.cache
-def _build_slots(process_id: int) -> threading.Semaphore:
-    """By process: a forked child would wait for ever for slots that its parent's threads held."""
-    return threading.Semaphore(thread_count())
-
-
-@functools.cache
 def _start_building(source: str, fuses: bool) -> threading.Thread:
     def build() -> None:
-        with _build_slots(os.getpid()), contextlib.suppress(BuildError, OSError):
+        with contextlib.suppress(BuildError, OSError):
             _library(source, fuses)  # if it fails, the first launch tries again and raises
 
     thread = threading.Thread(target=build, name="minifw-build")

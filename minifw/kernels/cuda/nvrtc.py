@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
-from minifw.kernels.cache import cached
+from minifw.kernels.cache import cached, includes_others
 
 SOURCES = Path(__file__).parent
 
 
 @functools.cache
+def _source_files() -> list[Path]:
+    return sorted(SOURCES.glob("*.cu*"))
+
+
+@functools.cache
 def sources_digest() -> str:
-    """Covers every file that a kernel could include."""
-    files = sorted(SOURCES.glob("*.cu*"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    """Covers every file that one of minifw's kernels could include."""
+    return hashlib.sha256(b"".join(file.read_bytes() for file in _source_files())).hexdigest()
 
 
 def _checked(results: Any) -> Any:
@@ -29,9 +34,12 @@ def _checked(results: Any) -> Any:
 
 
 def _build(source: str, options: list[str]) -> bytes:
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    # Headers are sought beside this name first. A bare one would let the user's folder hide ours.
+    name = os.fsencode(SOURCES / "kernel.cu")
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), name, 0, [], []))
     try:
-        encoded = [option.encode() for option in (*options, f"--include-path={SOURCES}")]
+        includes = f"--include-path={SOURCES}", "--include-path=."
+        encoded = [option.encode() for option in (*options, *includes)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -49,5 +57,7 @@ def compile_cubin(source: str, capability: tuple[int, int], *more_options: str) 
     target = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
     options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
     options += more_options
+    if includes_others(source, _source_files()):  # NVRTC cannot say what they hold
+        return _build(source, options)
     key = repr((source, sources_digest(), options, _checked(nvrtc.nvrtcVersion())))
     return cached("cubins", key, lambda: _build(source, options))
