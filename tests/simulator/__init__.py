@@ -36,6 +36,8 @@ from minifw.ops.matmul import MATMUL
 HERE, KERNELS = Path(__file__).parent, Path(cuda.__file__).parent
 FLAGS = ["-std=c++17", "-fPIC", "-w", "-fno-strict-aliasing", "-fwrapv", "-U_FORTIFY_SOURCE"]
 KERNEL_FLAGS = [*FLAGS, "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+KERNEL_FLAGS += ["-fno-exceptions", "-fno-asynchronous-unwind-tables"]
+PRECOMPILED = '#include "common.cuh"\n#include "scalar.cuh"\n'
 FENCE, POISON = 256, 0xFF
 ENTRY = """
 extern "C" void entry(const void* args) { KERNEL_NAME(*static_cast<const Args*>(args)); }
@@ -77,8 +79,10 @@ class SimulatedRuntime(Runtime):
 
     def __init__(self):
         header, scheduler = ((HERE / name).read_text() for name in ("simulator.h", "scheduler.cpp"))
-        self.folder = cache_directory() / "simulator" / digest(header, scheduler, *KERNEL_FLAGS)
-        build(self.folder / "simulator.h.gch", header, *KERNEL_FLAGS, "-xc++-header")
+        header += PRECOMPILED
+        key = digest(expanded(header), scheduler, *KERNEL_FLAGS)
+        self.folder = cache_directory() / "simulator" / key
+        build(self.folder / "simulator.h.gch", header, *KERNEL_FLAGS, "-I", KERNELS, "-xc++-header")
         library = build(self.folder / "scheduler.so", scheduler, *FLAGS, "-O2", "-shared", "-xc++")
         self.run_grid = ctypes.CDLL(library, ctypes.RTLD_GLOBAL).run_grid
         self.run_grid.restype = ctypes.c_bool

@@ -1,5 +1,6 @@
 // What CUDA gives a kernel for free, for g++. A block's threads are fibers that run one at a time,
 // each until its next barrier or shuffle.
+#define _GLIBCXX_BITS_SPECFUN_H  // leaves out std::beta and its kin: a third of each build
 #include <math.h>
 
 #define __device__
