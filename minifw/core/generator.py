@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 PYTORCH_STATE_BYTES = 5056  # of its CPU generator, which checkpoints hold
 
 
+def _key(seed: int, call: int) -> Array:
+    return np.array([seed, call], "<u8").view(np.int64)
+
+
 class Generator:
     """An independent stream of random numbers, which gives the same bits on every device."""
 
@@ -33,7 +37,7 @@ class Generator:
         self.device = Device(device)
         self._seed = 0
         self._calls = 0
-        self._keys: dict[Backend, Tensor] = {}
+        self._keys: dict[tuple[Backend, int], Tensor] = {}  # by device and seed
 
     def manual_seed(self, seed: int) -> Generator:
         interrupt_trace("it seeds a generator")
@@ -50,7 +54,7 @@ class Generator:
 
     def get_state(self) -> Tensor:
         interrupt_trace("it reads a generator's state")
-        return upload(backend_for("cpu"), self._reserve(0).view(np.uint8))
+        return upload(backend_for("cpu"), _key(*self._advance(0)).view(np.uint8))
 
     def set_state(self, new_state: Tensor) -> Generator:
         if new_state.dtype is dtypes.uint8 and new_state.shape == (PYTORCH_STATE_BYTES,):
@@ -66,11 +70,15 @@ class Generator:
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_keys": {}}
 
-    def _reserve(self, calls: int) -> Array:
+    def _advance(self, calls: int) -> tuple[int, int]:
         """Set aside the next `calls` call numbers, and return the seed and the first of them."""
-        key = np.array([self._seed, self._calls], "<u8").view(np.int64)
-        self._calls += calls
-        return key
+        # The interpreter switches threads only at calls and loops, so none must come in between.
+        first, self._calls = self._calls, self._calls + calls
+        return self._seed, first
+
+    def _reserve(self, calls: int) -> Array:
+        """The key for a replay's draws."""
+        return _key(*(state.advance or Generator._advance)(self, calls))
 
     def _draw(self, backend: Backend) -> tuple[Tensor, int]:
         """The `key` and `call` of one random op. Its call number is `key[1] + call`."""
@@ -79,10 +87,10 @@ class Generator:
     def _draw_anew(self, backend: Backend) -> tuple[Tensor, int]:
         if state.tracer is not None:
             return state.tracer.draw(backend, self)
-        if backend not in self._keys:
-            self._keys[backend] = upload(backend, np.array([self._seed, 0], "<u8").view(np.int64))
-        self._calls += 1
-        return self._keys[backend], self._calls - 1
+        seed, call = (state.advance or Generator._advance)(self, 1)
+        if (key := self._keys.get((backend, seed))) is None:
+            key = self._keys[backend, seed] = upload(backend, _key(seed, 0))
+        return key, call
 
 
 default_generator = Generator()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -51,7 +52,7 @@ class set_grad_enabled(Mode):
         super().__enter__()
 
     def __enter__(self) -> None:
-        if not self._previous:
+        if not self._previous.get(threading.get_ident()):
             super().__enter__()
 
     def __call__(self, function: Function) -> Function:

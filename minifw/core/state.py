@@ -80,6 +80,7 @@ class _State(threading.local):
     default_devices: tuple[DeviceLike, ...] = ("cpu",)  # the thread's own, then its `with` blocks'
     detects_anomalies = False
     draw: Callable[[Generator, Backend], tuple[Tensor, int]] | None = None  # see `checkpoint`
+    advance: Callable[[Generator, int], tuple[int, int]] | None = None  # likewise
 
 
 state = _State()
@@ -124,18 +125,21 @@ class Mode:
 
     def __init__(self, **fields: Any) -> None:
         self._fields = fields
-        self._previous: list[dict[str, Any]] = []
+        self._previous: dict[int, list[dict[str, Any]]] = {}  # by thread: one may serve several
 
     def _values(self) -> dict[str, Any]:
         return self._fields
 
     def __enter__(self) -> None:
         values = self._values()
-        self._previous.append({name: getattr(state, name) for name in values})
+        previous = {name: getattr(state, name) for name in values}
+        self._previous.setdefault(threading.get_ident(), []).append(previous)
         vars(state).update(values)
 
     def __exit__(self, *exception: object) -> None:
-        vars(state).update(self._previous.pop())
+        # A generator may leave the block in another thread than the one that entered it.
+        if entered := self._previous.get(threading.get_ident()):
+            vars(state).update(entered.pop())
 
     def __call__(self, function: Function) -> Function:
         @functools.wraps(function)

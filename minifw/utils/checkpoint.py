@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -31,44 +32,59 @@ CHANGED = (
 
 
 class Draws:
-    """Repeats the first run's random numbers.
+    """Repeats the first run's random numbers, whatever other threads have drawn meanwhile.
 
-    Eager mode winds the default generator back. A trace has no position to go back to, since each
-    replay gets a new key, so there the draws themselves are kept.
+    Eager mode notes each generator's seeds and call numbers. A trace has none, since each replay
+    gets a new key, so there the draws themselves are kept.
     """
 
     def __init__(self) -> None:
         self.keys: list[Saved] = []
         self._numbers: list[int] = []
-        is_eager = state.tracer is None and state.draw is None
-        self._position = vars(default_generator).copy() if is_eager else None
+        self._is_eager = state.tracer is None and state.draw is None
+        self._taken: dict[Generator, list[tuple[int, int]]] = {}
 
     def noted(self) -> Mode:
-        outer = state.draw or Generator._draw_anew
+        outer_draw = state.draw or Generator._draw_anew
+        outer_advance = state.advance or Generator._advance
 
         def draw(generator: Generator, backend: Backend) -> tuple[Tensor, int]:
-            key, number = outer(generator, backend)
+            key, number = outer_draw(generator, backend)
             self.keys.append(Saved(key))
             self._numbers.append(number)
             return key, number
 
-        return Mode() if self._position else Mode(draw=draw)
+        def advance(generator: Generator, calls: int) -> tuple[int, int]:
+            seed, first = outer_advance(generator, calls)
+            self._taken.setdefault(generator, []).extend((seed, first + i) for i in range(calls))
+            return seed, first
+
+        return Mode(advance=advance) if self._is_eager else Mode(draw=draw)
 
     @contextlib.contextmanager
     def repeated(self, keys: Iterator[Tensor]) -> Iterator[None]:
-        draws, now = zip(keys, self._numbers, strict=True), vars(default_generator).copy()
+        draws, before = zip(keys, self._numbers, strict=True), vars(default_generator).copy()
+        taken = {generator: iter(each) for generator, each in self._taken.items()}
 
         def draw(generator: Generator, backend: Backend) -> tuple[Tensor, int]:
             if (same := next(draws, None)) is None:
                 raise RuntimeError(CHANGED)
             return same
 
-        vars(default_generator).update(self._position or now)
+        def advance(generator: Generator, calls: int) -> tuple[int, int]:
+            if generator not in taken:  # the function makes it anew
+                return generator._advance(calls)
+            same = list(itertools.islice(taken[generator], calls))
+            if not same or same != [(same[0][0], same[0][1] + i) for i in range(calls)]:
+                raise RuntimeError(CHANGED)
+            return same[0]
+
         try:
-            with Mode(draw=None if self._position else draw):
+            with Mode(draw=None, advance=advance) if self._is_eager else Mode(draw=draw):
                 yield
         finally:
-            vars(default_generator).update(now)
+            if default_generator._keys is not before["_keys"]:  # the function has seeded it
+                vars(default_generator).update(before)
 
 
 class Call(NamedTuple):

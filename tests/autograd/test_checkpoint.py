@@ -173,3 +173,25 @@ def test_an_output_that_a_hook_keeps_is_the_one_that_is_returned():
     outputs[0].retain_grad()
     (y * 3).sum().backward()
     assert y.grad_fn.held == {} and outputs[0].grad.tolist() == layer.bias.grad.tolist() == [3, 3]
+
+
+def test_draws_from_a_generator_of_its_own_are_repeated_too():
+    own, x = minifw.Generator().manual_seed(1), minifw.ones(8, requires_grad=True)
+    y = checkpoint(lambda x: x * minifw.rand(8, generator=own), x)
+    position = own.get_state()
+    y.sum().backward()
+    assert x.grad.tolist() == y.tolist() and own.get_state().equal(position)
+
+
+@pytest.mark.parametrize("seeds_inside", [False, True])
+def test_seeding_changes_neither_the_second_run_nor_later_draws(seeds_inside):
+    def block(x):
+        if seeds_inside:
+            minifw.manual_seed(1)
+        return x * minifw.rand(8)
+
+    x = minifw.ones(8, requires_grad=True)
+    y = checkpoint(block, x)
+    position = minifw.manual_seed(2).get_state()
+    y.sum().backward()
+    assert x.grad.tolist() == y.tolist() and minifw.get_rng_state().equal(position)
