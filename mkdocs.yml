@@ -30,6 +30,7 @@ nav:
       - passes.md
       - data-and-optimizers.md
       - saving.md
+      - distributed.md
       - devices.md
       - inspecting.md
       - extending.md

@@ -30,7 +30,7 @@ def programs():
 def test_a_pages_code_runs(blocks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "\n".join(blocks)
-    if "as_torch" in program:  # this process has PyTorch
+    if "as_torch" in program or "init_process_group" in program:  # both change a process for good
         subprocess.run([sys.executable, "-c", program], check=True)
     else:
         exec(program, {"__name__": "page"})

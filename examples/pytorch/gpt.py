@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 import torch.nn as nn
-from torch.distributed import init_process_group
+from torch.distributed import destroy_process_group, init_process_group
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
@@ -98,16 +98,19 @@ parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else
 parser.add_argument("--init", default="init.pt", help="first weights; written if it is missing")
 args = parser.parse_args()
 
-if is_parallel := "RANK" in os.environ:
-    init_process_group(backend="nccl")
+rank = int(os.environ.get("RANK", 0))
+if is_parallel := "RANK" in os.environ:  # under torchrun, or minifw launch
+    init_process_group(backend="nccl" if args.device == "cuda" else "gloo")
+    if args.device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 torch.manual_seed(0)
 torch.cuda.manual_seed(0)
-rng = np.random.default_rng(0)
+rng = np.random.default_rng(rank)
 
 text = "".join(topics.values())
 alphabet, encoded = np.unique(list(text), return_inverse=True)
-encoded.astype(np.uint16).tofile("tokens.bin")
-tokens = np.memmap("tokens.bin", dtype=np.uint16, mode="r")
+encoded.astype(np.uint16).tofile(f"tokens-{rank}.bin")
+tokens = np.memmap(f"tokens-{rank}.bin", dtype=np.uint16, mode="r")
 config = Config(vocab_size=len(alphabet))
 
 
@@ -121,9 +124,9 @@ def get_batch(size=8):
 
 
 model = GPT(config).to(args.device)
-if os.path.exists(args.init):
+if rank == 0 and os.path.exists(args.init):  # the other ranks get its weights
     model.load_state_dict(torch.load(args.init, map_location=args.device))
-else:
+elif rank == 0:
     torch.save(model.state_dict(), args.init)
 
 groups = [
@@ -144,7 +147,9 @@ if is_parallel:
 for step in range(args.steps):
     for group in optimizer.param_groups:
         group["lr"] = 3e-3 * min((step + 1) / 5, 1) * (1 + math.cos(step / args.steps * 3)) / 2
-    for _ in range(2):
+    for part in range(2):
+        if is_parallel:
+            model.require_backward_grad_sync = part == 1
         with precision:
             _, loss = model(*get_batch())
         scaler.scale(loss / 2).backward()
@@ -153,10 +158,14 @@ for step in range(args.steps):
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad(set_to_none=True)
-    print(f"step {step} loss {loss.item():.6f} norm {norm:.3f}")
+    if rank == 0:
+        print(f"step {step} loss {loss.item():.6f} norm {norm:.3f}")
 
-checkpoint = {"model": plain.state_dict(), "optimizer": optimizer.state_dict()}
-torch.save({**checkpoint, "config": asdict(config), "loss": loss.detach()}, "checkpoint.pt")
-plain.eval()
-start = torch.zeros((1, 1), dtype=torch.long, device=args.device)
-print(repr("".join(alphabet[plain.generate(start, 20)[0].tolist()])))
+if rank == 0:
+    checkpoint = {"model": plain.state_dict(), "optimizer": optimizer.state_dict()}
+    torch.save({**checkpoint, "config": asdict(config), "loss": loss.detach()}, "checkpoint.pt")
+    plain.eval()
+    start = torch.zeros((1, 1), dtype=torch.long, device=args.device)
+    print(repr("".join(alphabet[plain.generate(start, 20)[0].tolist()])))
+if is_parallel:
+    destroy_process_group()
