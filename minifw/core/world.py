@@ -13,6 +13,7 @@ import functools
 import io
 import math
 import os
+import signal
 import sys
 import time
 from collections import deque
@@ -35,6 +36,12 @@ TIME_TO_FORWARD_OUTPUT = 0.5  # seconds: on an abort, a launcher drops what it h
 def launched_size() -> int:
     """How many processes the launcher says that it started, without loading MPI."""
     return int(next(filter(None, map(os.environ.get, SIZE_VARIABLES)), 1))
+
+
+def _flush_output() -> None:
+    for stream in sys.stdout, sys.stderr:
+        stream.flush()
+    time.sleep(TIME_TO_FORWARD_OUTPUT)
 
 
 class World:
@@ -106,9 +113,7 @@ class World:
 
     def abort(self, status: int) -> NoReturn:
         """End every process of the job."""
-        for stream in sys.stdout, sys.stderr:
-            stream.flush()
-        time.sleep(TIME_TO_FORWARD_OUTPUT)
+        _flush_output()
         self.mpi.COMM_WORLD.Abort(status)
         os._exit(status)  # MPI may return before the launcher has ended this process
 
@@ -162,3 +167,18 @@ def join() -> World:
     if world.size > 1:
         world.end_together()
     return world
+
+
+def end_job_on_early_errors() -> None:
+    """Until a rank has joined, MPICH's launcher ends the job only if the rank dies of a signal."""
+    show, process_id = sys.excepthook, os.getpid()
+
+    def show_and_die(*error: Any) -> None:
+        show(*error)
+        if os.getpid() == process_id and not join.cache_info().currsize:
+            _flush_output()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+    if int(os.environ.get("PMI_SIZE", 1)) > 1:
+        sys.excepthook = show_and_die

@@ -1,6 +1,7 @@
 """Several processes: joining them in a group, and collectives among them."""
 
 from minifw.core.missing import module_getattr
+from minifw.core.world import end_job_on_early_errors
 from minifw.distributed._collectives import (
     ReduceOp,
     all_gather,
@@ -53,3 +54,4 @@ __all__ = [
     "reduce_scatter_tensor",
 ]
 __getattr__ = module_getattr(__name__)
+end_job_on_early_errors()

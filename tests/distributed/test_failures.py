@@ -42,6 +42,13 @@ def test_the_job_ends_when_a_rank(tmp_path, starter, one, others, timeout, cause
     assert status != 0 and cause in output, output
 
 
+def test_the_job_ends_when_a_rank_raises_before_it_has_joined():
+    program = "import os, minifw.distributed as dist; 1 / int(os.environ['PMI_RANK'])"
+    program += "; dist.init_process_group()"
+    status, output = mpiexec(2, "-c", program)
+    assert status != 0 and "ZeroDivisionError" in output
+
+
 def test_a_launcher_that_mpi_does_not_know_is_refused():
     program = "import minifw; minifw.distributed.init_process_group()"
     status, output = outcome(start(sys.executable, "-c", program, WORLD_SIZE="2", RANK="0"))

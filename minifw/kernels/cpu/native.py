@@ -42,15 +42,19 @@ class BuildError(RuntimeError):
 
 @functools.cache
 def thread_count() -> int:
-    """The processors that this process may use, or fewer if OMP_NUM_THREADS says so."""
+    """This process's share of the processors, or fewer if OMP_NUM_THREADS says so."""
     affinity = getattr(os, "sched_getaffinity", None)
-    limits = [MOST_THREADS, len(affinity(0)) if affinity else os.cpu_count() or 1]
-    with contextlib.suppress(ValueError):
-        limits.append(int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0]))
+    cores = [len(affinity(0)) if affinity else os.cpu_count() or 1]
     for files in CPU_QUOTAS:
         with contextlib.suppress(OSError, ValueError):  # ValueError: the quota is "max"
             words = [word for file in files for word in Path(file).read_text().split()]
-            limits.append(ceil_div(*map(int, words)))
+            cores.append(ceil_div(*map(int, words)))
+    limits = [
+        MOST_THREADS,
+        *(max(count // process.core_sharers, 1) for count in cores if count > 0),
+    ]
+    with contextlib.suppress(ValueError):
+        limits.append(int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0]))
     return min(limit for limit in limits if limit > 0)
 
 
