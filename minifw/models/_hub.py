@@ -21,7 +21,7 @@ HUB_EXTRA = 'install the hub extra (from a clone: pip install ".[hub]")'
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}).") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} does not hold a JSON object.")
@@ -99,17 +99,32 @@ class Source(NamedTuple):
         if not places or not isinstance(places, dict):
             raise ValueError(f"{index} has no weight_map.")
         names = sorted(set(map(str, places.values())))
+        for name in names:  # for the Hub, a name is a pattern
+            if Path(name).is_absolute() or ".." in Path(name).parts or set(name) & set("*?[\0"):
+                raise ValueError(f"{index} lists {name!r}, which is no file of its folder.")
         found = self.fetch(*names)
         if missing := [name for name in names if name not in found]:
             raise FileNotFoundError(f"{self.name} lacks {missing[0]}, which {index.name} lists.")
         return list(found.values())
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """With one file in memory at a time."""
+    def weight_files(self) -> list[Path]:
         for whole in WEIGHTS, "pytorch_model.bin":
             index = f"{whole}.index.json"
             if found := self.fetch(whole, index):
-                for path in [found[whole]] if whole in found else self._shards(found[index]):
-                    yield from load(path, map_location="cpu").items()
-                return
+                return [found[whole]] if whole in found else self._shards(found[index])
         raise FileNotFoundError(f"{self.name} has no weights: {WEIGHTS} is missing.")
+
+
+def weights_in(files: list[Path]) -> Iterator[tuple[str, Tensor]]:
+    """With one file in memory at a time."""
+    for path in files:
+        yield from _state_dict(path).items()
+
+
+def _state_dict(path: Path) -> dict[str, Tensor]:
+    content = load(path, map_location="cpu")
+    if not isinstance(content, dict) or not all(
+        isinstance(name, str) and isinstance(weight, Tensor) for name, weight in content.items()
+    ):
+        raise ValueError(f"{path} holds something else than tensors by name.")
+    return content

@@ -14,12 +14,13 @@ from minifw.core.device import DeviceLike
 from minifw.core.device import device as Device
 from minifw.models._config import COMMON_KEYS, Key, completed, tokens
 from minifw.models._decoder import Decoder
-from minifw.models._hub import CONFIG, GENERATION_CONFIG, WEIGHTS, Source, write_json
+from minifw.models._hub import CONFIG, GENERATION_CONFIG, WEIGHTS, Source, weights_in, write_json
 from minifw.ops.creation import empty
 from minifw.serialization import save
 
 # Older files also hold masks and rotary tables, which follow from the config.
 NOT_WEIGHTS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+LAYER_COUNTS, MOST_LAYERS = ("n_layer", "num_hidden_layers"), 1024  # each takes memory on meta too
 
 
 def _some(names: list[str]) -> str:
@@ -63,8 +64,15 @@ class Pretrained(Decoder):
         `changes` replace values of its config.json. No code from the repository is run.
         """
         source = Source(name, revision)
-        model = cls._without_weights(source, device, dtype, changes)
-        model._load_weights(source)
+        model, files = cls._on_meta(source, dtype, changes), source.weight_files()
+        count = sum(weight.numel() for weight in model.parameters())
+        if count > (nbytes := sum(path.stat().st_size for path in files)):
+            raise ValueError(
+                f"the {CONFIG} of {name} calls for {count:,} weights, but its weight files have "
+                f"only {nbytes:,} bytes: they are cut off, Git LFS pointers, or another model's."
+            )
+        model.to_empty(device=empty(0, device=device).device)
+        model._load_weights(source, files)
         return model.eval()
 
     @classmethod
@@ -75,6 +83,10 @@ class Pretrained(Decoder):
         dtype: dtypes.dtype,
         changes: Mapping[str, Any],
     ) -> Self:
+        return cls._on_meta(source, dtype, changes).to_empty(device=empty(0, device=device).device)
+
+    @classmethod
+    def _on_meta(cls, source: Source, dtype: dtypes.dtype, changes: Mapping[str, Any]) -> Self:
         config, generation = source.configs()
         if (kind := config.get("model_type")) != cls._MODEL_TYPE:
             raise ValueError(
@@ -82,13 +94,23 @@ class Pretrained(Decoder):
                 f"{cls._MODEL_TYPE!r}. minifw.models has GPT2 for 'gpt2' and Llama for 'llama'."
             )
         known = {key: config[key] for key in (*cls._KEYS, *COMMON_KEYS) if key in config}
-        with Device("meta"):  # drawing weights only to replace them would take seconds
-            model = cls(**{**known, **changes}).to(dtype)
-        model.to_empty(device=empty(0, device=device).device)
+        try:
+            for key in LAYER_COUNTS:
+                if type(count := known.get(key)) is int and count > MOST_LAYERS:
+                    raise ValueError(f"{key} must be at most {MOST_LAYERS}, not {count}.")
+            with Device("meta"):  # drawing weights only to replace them would take seconds
+                model = cls(**{**known, **changes})
+        except (ValueError, TypeError, IndexError, OverflowError) as error:
+            changed = ", as changed" if changes else ""
+            failure = TypeError if isinstance(error, TypeError) else ValueError
+            raise failure(f"the {CONFIG} of {source.name}{changed}: {error}") from None
+        model.to(dtype)
         model._generation_config = generation
         if "eos_token_id" in generation and "eos_token_id" not in changes:
             ends = {"eos_token_id": generation["eos_token_id"]}
-            completed(GENERATION_CONFIG, ends, {"eos_token_id": tokens(None)})
+            completed(
+                f"the {GENERATION_CONFIG} of {source.name}", ends, {"eos_token_id": tokens(None)}
+            )
             model.eos_token_id = ends["eos_token_id"]
         return model
 
@@ -114,10 +136,10 @@ class Pretrained(Decoder):
     def _is_tied(self) -> bool:
         return self.head.weight is self.tokens.weight
 
-    def _load_weights(self, source: Source) -> None:
+    def _load_weights(self, source: Source, files: list[Path] | None = None) -> None:
         targets, loaded, unexpected = self._as_in_files(self.state_dict()), set(), []
         embedding = self._file_name("tokens.weight")
-        for stored, weight in source.weights():
+        for stored, weight in weights_in(files or source.weight_files()):
             name = stored if stored in targets else self._BODY + stored
             if stored == "lm_head.weight" and self._is_tied():
                 name = embedding

@@ -72,13 +72,12 @@ def load(
         with (
             open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file
         ):
-            source = Source(file, bool(mmap))
+            source = Source(file, bool(mmap), weights_only is not None and not weights_only)
             if not _container.is_zip(source):
                 return _structure.rebuild(*_container.read(source), map_location)
             from minifw.serialization import _unpickling
 
-            is_trusted = weights_only is not None and not weights_only
-            return _unpickling.load(source, map_location, None if is_trusted else dict(_allowed))
+            return _unpickling.load(source, map_location, dict(_allowed))
     except Unreadable as error:
         raise RuntimeError(f"load: cannot read {_name_of(f)}: {error}.") from error.__cause__
 

@@ -26,18 +26,22 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A draft to write. If the block ends well, it reaches the disk and then becomes `path`."""
     target = Path(path).resolve()  # a link keeps pointing at the file
     # A folder, because safetensors makes a temporary file of its own beside the draft.
+    drafts = str(target.with_name(DRAFT_PREFIX))
     try:
-        drafts = tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=target.parent)
+        with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            draft.touch()
+            permissions = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
+            yield draft
+            draft.chmod(permissions)
+            _flush(draft)
+            draft.replace(target)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    with drafts as folder:
-        draft = Path(folder, target.name)
-        draft.touch()
-        permissions = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
-        yield draft
-        draft.chmod(permissions)
-        _flush(draft)
-        draft.replace(target)
+        if error.errno is None or not str(error.filename or drafts).startswith(drafts):
+            raise
+        raise OSError(
+            error.errno, error.strerror, os.fspath(path)
+        ) from None  # not the draft's name
     with contextlib.suppress(OSError):  # some file systems cannot flush a folder
         _flush(target.parent)
 

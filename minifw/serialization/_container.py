@@ -18,7 +18,7 @@ import safetensors.numpy
 
 from minifw.core.dtypes import Array
 from minifw.serialization._atomic import is_replaceable, replacing
-from minifw.serialization._source import Source, Unreadable
+from minifw.serialization._source import MAX_DIMENSIONS, Source, Unreadable
 
 File: TypeAlias = str | os.PathLike[str] | BinaryIO
 
@@ -36,7 +36,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 
 
 def _checksum(structure: str, arrays: dict[str, Array]) -> str:
-    crc = zlib.crc32(structure.encode())
+    crc = zlib.crc32(structure.encode(errors="replace"))
     for name, array in sorted(arrays.items()):
         crc = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), crc)
         crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
@@ -95,7 +95,9 @@ def _header(source: Source) -> tuple[dict[str, str], dict[str, Any], int]:
         entries = json.loads(source.peek(LENGTH_BYTES, start - LENGTH_BYTES))
         metadata = dict(entries.pop("__metadata__", None) or {})
         version = int(metadata.get("minifw.version", VERSION))
-    except (ValueError, TypeError, LookupError, RecursionError):
+        if not all(type(value) is str for key, value in metadata.items() if "minifw." in key):
+            raise TypeError
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         raise Unreadable("its header is damaged") from None
     if version > VERSION:
         raise Unreadable(
@@ -112,6 +114,8 @@ def _arrays(source: Source, entries: dict[str, Any], start: int) -> dict[str, Ar
         if entry["dtype"] not in DTYPES:
             raise Unreadable(f"{name!r} has the dtype {entry['dtype']}, which minifw lacks")
         element, shape = DTYPES[entry["dtype"]], entry["shape"]
+        if len(shape) > MAX_DIMENSIONS:
+            raise Unreadable(f"{name!r} has over {MAX_DIMENSIONS} dimensions")
         nbytes = math.prod(map(operator.index, shape)) * element.itemsize
         if min(shape, default=0) < 0 or entry["data_offsets"] != [position, position + nbytes]:
             raise Unreadable(f"it is damaged (the shape and offsets of {name!r} disagree)")

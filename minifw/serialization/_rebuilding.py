@@ -21,14 +21,14 @@ from minifw.core.storage import Storage
 from minifw.core.tensor_base import wrap
 from minifw.nn.parameter import Parameter
 from minifw.serialization._pickling import STORAGE_CLASSES
-from minifw.serialization._source import Unreadable
+from minifw.serialization._source import MAX_DIMENSIONS, Source, Unreadable
 
 
 class Stored:
     """A storage of the file. Only the loader can make one."""
 
-    def __init__(self, storage: Storage, element: dtypes.dtype) -> None:
-        self.storage, self.element = storage, element
+    def __init__(self, storage: Storage, element: dtypes.dtype, source: Source) -> None:
+        self.storage, self.element, self.source = storage, element, source
 
 
 class _ClassName(NamedTuple):
@@ -37,8 +37,20 @@ class _ClassName(NamedTuple):
     name: str
 
 
+class _Version:
+    """PyTorch's version, as a plain `str`. `str` itself would print any object, however large."""
+
+    def __new__(cls, text: str) -> Any:
+        return str.__str__(text)
+
+
 def is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
+
+
+def span(shape: tuple[int, ...]) -> int:
+    """The elements, were each empty dimension 1. Going through an array takes that long."""
+    return math.prod(max(size, 1) for size in shape)
 
 
 def _tensor_v3(
@@ -51,10 +63,12 @@ def _tensor_v3(
     element: dtypes.dtype,
     metadata: dict[str, bool] | None = None,
 ) -> Tensor:
+    if len(shape) > MAX_DIMENSIONS:
+        raise Unreadable(f"it has a tensor of over {MAX_DIMENSIONS} dimensions")
     layout = Layout(element, tuple(shape), tuple(strides))
     is_sound = type(stored) is Stored and type(element) is dtypes.dtype
     is_sound = is_sound and all(map(is_count, (offset, *layout.shape, *layout.strides)))
-    if not (is_sound and len(layout.shape) == len(layout.strides) and is_count(layout.numel)):
+    if not (is_sound and len(layout.shape) == len(layout.strides) and is_count(span(layout.shape))):
         raise Unreadable(f"it is damaged (a tensor claims shape {shape} and strides {strides})")
     offset = offset if layout.numel else 0
     if (needed := (offset + layout.extent) * element.itemsize) > stored.storage.nbytes:
@@ -64,6 +78,7 @@ def _tensor_v3(
         )
     tensor = wrap(stored.storage, layout, offset)
     if metadata:  # PyTorch conjugates and negates lazily
+        stored.source.spend(2 * layout.numel * element.itemsize)
         tensor = tensor.conj() if metadata.get("conj") else tensor
         tensor = -tensor if metadata.get("neg") else tensor
     return tensor.requires_grad_(bool(requires_grad))
@@ -83,26 +98,30 @@ def _with_attributes(tensor: Tensor, attributes: dict[str, Any] | None) -> Tenso
     return tensor
 
 
-def _parameter(data: Tensor, requires_grad: bool, hooks: object, attributes: Any = None) -> Tensor:
+def rebuild_parameter(
+    data: Tensor, requires_grad: bool, hooks: object, attributes: Any = None
+) -> Tensor:
     return _with_attributes(Parameter(data, requires_grad), attributes)
 
 
 def _typed_tensor(rebuild: Any, kind: object, arguments: Any, attributes: Any) -> Tensor:
     if kind != _ClassName("Tensor"):
         raise Unreadable(f"it holds a subclass of PyTorch's Tensor, {kind}")
+    if rebuild not in (_tensor_v2, _tensor_v3):
+        raise Unreadable("it is damaged (a tensor's attributes belong to no tensor)")
     return _with_attributes(rebuild(*arguments), attributes)
 
 
 TORCH_NAMES: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": _tensor_v2,
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
-    "torch._utils._rebuild_parameter": _parameter,
-    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch._utils._rebuild_parameter": rebuild_parameter,
+    "torch._utils._rebuild_parameter_with_state": rebuild_parameter,
     "torch._tensor._rebuild_from_type_v2": _typed_tensor,
     "torch.Tensor": _ClassName("Tensor"),
     "torch.Size": Size,
     "torch.device": device,
-    "torch.torch_version.TorchVersion": str,
+    "torch.torch_version.TorchVersion": _Version,
     "torch.storage.UntypedStorage": dtypes.uint8,
     **{f"torch.{name}": element for element, name in STORAGE_CLASSES.items()},
     **{f"torch.{name}": element for name, element in dtypes.BY_NAME.items()},

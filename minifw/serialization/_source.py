@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 from typing import Any
 
 import numpy as np
 
 from minifw.core.dtypes import Array
+
+# docs/durability.md states these limits.
+MAX_DEPTH = MAX_DIMENSIONS = 64
+ALLOWANCE, ALLOWANCE_PER_BYTE = 2**26, 100  # the bytes that an untrusted file may unfold into
 
 
 class Unreadable(Exception):
@@ -18,15 +23,25 @@ class Unreadable(Exception):
 class Source:
     """Reads each part straight into the memory that its tensor keeps, or maps it."""
 
-    def __init__(self, file: Any, is_mapped: bool) -> None:
+    def __init__(self, file: Any, is_mapped: bool, is_trusted: bool) -> None:
         self.file = file if file.seekable() else io.BytesIO(file.read())
         self.start = self.file.tell()
         self.size = self.file.seek(0, os.SEEK_END) - self.start
         if not self.size:
             raise Unreadable("it is empty")
-        self.is_mapped = is_mapped
+        self.is_mapped, self.is_trusted = is_mapped, is_trusted
+        self._left = math.inf if is_trusted else ALLOWANCE + ALLOWANCE_PER_BYTE * self.size
         # Copy on write: changing a tensor never changes the file.
         self._map = np.asarray(np.memmap(file, np.uint8, "c")) if is_mapped else None
+
+    def spend(self, nbytes: int) -> None:
+        """Call it before taking memory on the file's word."""
+        if nbytes > self._left:
+            raise Unreadable(
+                f"it would unfold into over {ALLOWANCE_PER_BYTE} times its size. "
+                "If you trust the file, pass weights_only=False"
+            )
+        self._left -= nbytes
 
     def peek(self, offset: int, nbytes: int) -> bytes:
         """Fewer bytes, if the file ends first."""
@@ -38,6 +53,7 @@ class Source:
             raise Unreadable(f"it is cut off, with {self.size:,} of its {offset + nbytes:,} bytes")
         if self._map is not None and offset % alignment == 0:
             return self._map[offset : offset + nbytes]
+        self.spend(nbytes)  # the records of an archive may overlap
         array, filled = np.empty(nbytes, np.uint8), 0
         self.file.seek(self.start + offset)
         while filled < nbytes:

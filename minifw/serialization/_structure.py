@@ -9,17 +9,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minifw._tensor import Tensor
-from minifw.core.dtypes import Array
+from minifw.core.dtypes import BY_NAME, Array
 from minifw.nn.parameter import Parameter
 from minifw.ops.creation import from_numpy
 from minifw.serialization._container import DTYPES
 from minifw.serialization._placing import MapLocation, placed
-from minifw.serialization._source import Unreadable
+from minifw.serialization._source import MAX_DEPTH, Unreadable
 
 Keys: TypeAlias = tuple[object, ...]  # the way from the root to a value
 
 PLAIN = (type(None), bool, int, float, str)
-MAX_DEPTH = 64
 
 
 class Unstorable(TypeError):
@@ -104,16 +103,18 @@ class _Builder:
         self._elements: dict[str, Tensor] = {}
         self._tensors: dict[str, Tensor] = {}
 
-    def value(self, node: Any) -> Any:
+    def value(self, node: Any, depth: int = 0) -> Any:
+        if depth > MAX_DEPTH:
+            raise Unreadable(f"its structure nests over {MAX_DEPTH} deep")
         match node:
             case None | bool() | int() | float() | str():
                 return node
             case list():
-                return [self.value(item) for item in node]
+                return [self.value(item, depth + 1) for item in node]
             case {"tuple": list(items)}:
-                return tuple(self.value(items))
+                return tuple(self.value(items, depth))
             case {"dict": list(pairs)}:
-                return {key: self.value(item) for key, item in pairs}
+                return {key: self.value(item, depth + 1) for key, item in pairs}
             case {"array": str(name)}:
                 return self._arrays[name]
             case {"scalar": str(name)}:
@@ -122,13 +123,17 @@ class _Builder:
                 return self._tensors[name]
             case {"tensor": str(source), "name": str(name), "device": str(device)}:
                 data = self.placed(source, device).detach()
+                if node["requires_grad"] and not (data.is_floating_point() or data.is_complex()):
+                    raise ValueError("integers require grad")
                 tensor = Parameter(data, False) if node["parameter"] else data
-                self._tensors[name] = tensor.requires_grad_(node["requires_grad"])
+                self._tensors[name] = tensor.requires_grad_(bool(node["requires_grad"]))
                 return tensor
         raise ValueError("unknown node")
 
     def placed(self, name: str, saved: str) -> Tensor:
         if name not in self._elements:
+            if (element := self._arrays[name].dtype).name not in BY_NAME:
+                raise Unreadable(f"{name!r} has the dtype {element}, which minifw lacks")
             self._elements[name] = placed(from_numpy(self._arrays[name]), saved, self._map_location)
         return self._elements[name]
 
@@ -139,5 +144,5 @@ def rebuild(structure: str | None, arrays: dict[str, Array], map_location: MapLo
         return {name: builder.placed(name, "cpu") for name in arrays}
     try:
         return builder.value(json.loads(structure))
-    except (ValueError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise Unreadable(f"its structure is damaged ({error!r})") from None
