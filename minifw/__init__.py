@@ -13,6 +13,7 @@ from minifw.backends import (
     set_float32_matmul_precision,
     use_deterministic_algorithms,
 )
+from minifw.core.backend import OutOfMemoryError
 from minifw.core.device import device, get_default_device, set_default_device
 from minifw.core.dtypes import (
     bfloat16,
@@ -81,6 +82,7 @@ def is_tensor(obj: object) -> builtins.bool:
 
 __all__ = [
     "Generator",
+    "OutOfMemoryError",
     "Size",
     "Tensor",
     "amp",

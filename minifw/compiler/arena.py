@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import bisect
 from collections import deque
+from typing import Any
+
+from minifw.core.backend import Backend
 
 GRANULE = 256  # bytes: the alignment that cuBLASLt and cuDNN ask of a workspace
 
@@ -57,3 +60,20 @@ class Arena:
             index -= 1
             start = self._holes.pop(index)[0]
         self._holes.insert(index, (start, end))
+
+
+class Unshared(Arena):
+    """Gives each value an allocation of its own, where an overrun shows. Offsets are addresses."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+        self._owners: list[Any] = []
+
+    def take(self, nbytes: int) -> int:
+        owner, pointer = self._backend.allocate(nbytes)
+        self._owners.append(owner)
+        return pointer
+
+    def free(self, start: int, nbytes: int) -> None:
+        pass

@@ -153,7 +153,11 @@ class CompiledFunction:
             tracer,
         )  # its tensors have no memory, and it holds the gradients from before the call
         cache.recordings.insert(0, recording)
-        return recording.replay(arguments.tensors)
+        try:
+            return recording.replay(arguments.tensors)
+        except MemoryError:
+            del cache.recordings[0]  # a smaller batch may need what it holds
+            raise
 
     def _count_trace(self) -> None:
         """Tracing is slower than running eagerly, so back off while it does not pay."""

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from minifw._tensor import Tensor
-from minifw.compiler.arena import Arena, rounded
+from minifw.compiler.arena import Arena, Unshared, rounded
 from minifw.compiler.graph import Graph, Node
 from minifw.compiler.ordering import waits_of
 from minifw.compiler.places import Origin, Place, Slot
+from minifw.compiler.scratch import scratch_for
 from minifw.core.backend import Backend, Launch, Plan
 from minifw.core.dtypes import Array
 from minifw.core.state import Observer, process
@@ -66,13 +67,14 @@ class Program:
         self._buffers = list(dict.fromkeys(buffer for buffer, _ in self._homes.values()))
 
         self._offsets: dict[Slot | Node, int] = {}  # in the arena; a node's is its workspace's
-        self.arena_bytes = self._plan_arena(graph)
+        self._arena = Unshared(backend) if process.unshared_memory else Arena(backend.arena_slack)
+        self._plan_arena(graph, self._arena)
+        self.arena_bytes = self._arena.size
         self._waits = waits_of(self._steps, self._offsets)
-        self._arena_owner, self._arena = backend.allocate(self.arena_bytes)
+        self._scratch = scratch_for(self, backend, self.arena_bytes)
         self._captures: dict[tuple[int, ...], Callable[[], None]] = {}
 
-    def _plan_arena(self, graph: Graph) -> int:
-        arena = Arena(self.backend.arena_slack)
+    def _plan_arena(self, graph: Graph, arena: Arena) -> None:
         last_use = {x.slot: node for node, _ in self._steps for x in node.reads + node.writes}
         for node, plan in self._steps:
             slots = dict.fromkeys(x.slot for x in node.reads + node.writes)
@@ -91,7 +93,6 @@ class Program:
             for slot in private:
                 if last_use[slot] is node:
                     arena.free(self._offsets[slot], slot.nbytes)
-        return arena.size
 
     @property
     def buffer_bytes(self) -> int:
@@ -120,31 +121,32 @@ class Program:
 
     def run(self, arguments: Mapping[Slot, Tensor], outside: list[int]) -> None:
         """Run on these arguments, with `self.outside` at these addresses."""
-        backend = self.backend
-        addresses = (*map(Buffer.reclaim, self._buffers), *outside)
-        replay: Callable[[], None]
+        with self._scratch.lent(self.arena_bytes) as arena:
+            replay = self._replay_at(arena, outside)
+            for slot, tensor in arguments.items():
+                _copy(self._stand_in(slot, tensor), tensor)
+            if self._feeds:
+                for slot, read in self._feeds.items():
+                    start = self._homes[slot][1]
+                    self._staging[start : start + slot.nbytes] = read().reshape(-1).view(np.uint8)
+                self.backend.upload(self._feed_buffer.pointer, self._staging)
+            replay()
+
+    def _replay_at(self, arena: int, outside: list[int]) -> Callable[[], None]:
+        addresses = (arena, *map(Buffer.reclaim, self._buffers), *outside)
         if process.observer is not None:
-            replay = functools.partial(self._launch_observed, process.observer, outside)
-        else:
-            replay = self._captures.get(addresses) or self._capture(addresses, outside)
-        for slot, tensor in arguments.items():
-            _copy(self._stand_in(slot, tensor), tensor)
-        if self._feeds:
-            for slot, read in self._feeds.items():
-                start = self._homes[slot][1]
-                self._staging[start : start + slot.nbytes] = read().reshape(-1).view(np.uint8)
-            backend.upload(self._feed_buffer.pointer, self._staging)
-        replay()
+            launches = self._launches(arena, outside)
+            return functools.partial(self._launch_observed, process.observer, launches)
+        if (replay := self._captures.get(addresses)) is None:
+            if len(self._captures) == CACHED_CAPTURES:
+                del self._captures[next(iter(self._captures))]
+            replay = self.backend.capture(self._launches(arena, outside))
+            self._captures[addresses] = replay
+        return replay
 
-    def _capture(self, addresses: tuple[int, ...], outside: list[int]) -> Any:
-        if len(self._captures) == CACHED_CAPTURES:
-            del self._captures[next(iter(self._captures))]
-        self._captures[addresses] = self.backend.capture(self._launches(outside))
-        return self._captures[addresses]
-
-    def _launch_observed(self, observer: Observer, outside: list[int]) -> None:
+    def _launch_observed(self, observer: Observer, launches: list[Launch]) -> None:
         """One launch at a time: a graph would show as one."""
-        for node, (plan, arguments, _) in zip(self.nodes, self._launches(outside), strict=True):
+        for node, (plan, arguments, _) in zip(self.nodes, launches, strict=True):
             node.op.launch_observed(observer, self.backend, plan, node.described_inputs, arguments)
 
     def copy_back(self, slot: Slot, argument: Tensor) -> None:
@@ -154,10 +156,9 @@ class Program:
         layout = argument._layout
         return wrap(self.storage(slot), layout, slot.first_byte // layout.dtype.itemsize)
 
-    def _launches(self, outside: list[int]) -> list[Launch]:
-        starts: dict[Any, int] = {
-            key: self._arena + offset for key, offset in self._offsets.items()
-        }
+    def _launches(self, arena: int, outside: list[int]) -> list[Launch]:
+        base = 0 if isinstance(self._arena, Unshared) else arena
+        starts: dict[Any, int] = {key: base + offset for key, offset in self._offsets.items()}
         starts.update({slot: self.address(slot) for slot in self._homes})
         starts.update(zip(self.outside, outside, strict=True))
 

@@ -18,6 +18,10 @@ from minifw.core.state import process, state
 ALIGNMENT = 16  # bytes: the widest load that a kernel makes
 
 
+class OutOfMemoryError(MemoryError, RuntimeError):
+    """A device has no room for a tensor. It stays usable."""
+
+
 class Signature(NamedTuple):
     """What a kernel is planned for. It holds no value and no address."""
 

@@ -114,6 +114,7 @@ class _Process:
     gpu_index: int = 0  # of the card that plain "cuda" means
     observer: Observer | None = None
     group: Any = None  # see `minifw.distributed`
+    unshared_memory: bool = False  # no pool and no arena, which would hide overruns from a checker
     core_sharers: int = 1  # the processes of this job that may run on this one's cores
 
 

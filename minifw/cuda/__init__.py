@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from minifw.core.backend import open_backends
+from minifw.core.backend import OutOfMemoryError, open_backends
 from minifw.core.device import DeviceLike
 from minifw.core.missing import module_getattr
 from minifw.core.state import interrupt_trace, process
@@ -27,6 +27,7 @@ __all__ = [
     "ExternalStream",
     "FloatTensor",
     "LongTensor",
+    "OutOfMemoryError",
     "Stream",
     "current_device",
     "current_stream",

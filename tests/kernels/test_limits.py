@@ -91,8 +91,8 @@ def test_offsets_past_32_bits(cuda):
 
 
 @pytest.mark.gpu
-def test_running_out_of_memory_can_be_survived(cuda):
-    with pytest.raises(MemoryError, match="out of memory: asked for 4,194,304 MiB"):
+def test_a_full_card_gives_the_sizes(cuda):
+    with pytest.raises(minifw.cuda.OutOfMemoryError, match="memory: asked for 4,194,304 MiB"):
         minifw.empty(2**40, device=cuda)
     assert minifw.ones(3, device=cuda).sum().item() == 3
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import weakref
 from collections import defaultdict
 
 import numpy as np
 
+from minifw.core.backend import OutOfMemoryError
 from minifw.core.dtypes import Array
 from minifw.kernels.shaping import ceil_div
 
@@ -32,6 +34,15 @@ def _keep(size: int, block: Array) -> None:
         _idle.clear()
 
 
+def _new_block(size: int, wanted: int) -> Array:
+    with contextlib.suppress(MemoryError, ValueError):  # ValueError: more than addresses can count
+        return np.empty(size, np.uint8)
+    raise OutOfMemoryError(
+        f"CPU out of memory: asked for {wanted / 2**20:,.0f} MiB, which the system refused. "
+        "Try a smaller batch."
+    )
+
+
 def allocate(nbytes: int) -> tuple[Array, int]:
     if nbytes < SMALLEST_KEPT:
         owner = np.empty(max(nbytes, 1), np.uint8)
@@ -41,7 +52,7 @@ def allocate(nbytes: int) -> tuple[Array, int]:
     try:
         block = _idle[size].pop()
     except IndexError:
-        block = np.empty(size + CACHE_LINE, np.uint8)
+        block = _new_block(size + CACHE_LINE, nbytes)
     # Through a memoryview, so that NumPy's views of `owner` keep it alive, and not just `block`.
     owner = np.frombuffer(block.data, np.uint8, nbytes, -_address(block) % CACHE_LINE)
     weakref.finalize(owner, _keep, size, block).atexit = False

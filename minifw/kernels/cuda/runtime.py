@@ -17,8 +17,10 @@ import cupy
 import numpy as np
 from cuda.bindings import driver
 
+from minifw.core.backend import OutOfMemoryError
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
+from minifw.core.state import process
 from minifw.kernels.cuda.backend import Launcher, Runtime, Task
 from minifw.kernels.cuda.events import SUCCESS, Marker, OwnedStream, checked
 from minifw.kernels.cuda.nvrtc import compile_cubin
@@ -128,10 +130,13 @@ class DriverRuntime(Runtime):
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         if _thread.runtime is not self:
             _ = self.stream
+        if process.unshared_memory:
+            memory = cupy.cuda.Memory(nbytes or 1)
+            return memory, memory.ptr
         try:
             memory = self._pool.malloc(nbytes or 1)
         except cupy.cuda.memory.OutOfMemoryError:
-            raise MemoryError(
+            raise OutOfMemoryError(
                 f"CUDA out of memory: asked for {nbytes / 2**20:,.0f} MiB while minifw holds "
                 f"{self.used_bytes() / 2**20:,.0f} MiB of the card's "
                 f"{self.capacity / 2**20:,.0f}. Try a smaller batch."

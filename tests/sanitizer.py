@@ -1,0 +1,89 @@
+"""Run the kernels' tests on a GPU under compute-sanitizer, with no memory pool and no arena.
+
+    python -m tests.sanitizer                              # everything
+    python -m tests.sanitizer --tools racecheck --shards 64 --only 0 1 2 3
+
+It fails if the sanitizer reports anything, or if a test fails. It also lists the .cu files that
+no test launched. This file is the pytest plugin of each shard too.
+"""
+
+import argparse
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+TOOLS = "memcheck", "racecheck", "initcheck"
+TESTS = "tests/kernels", "tests/compiler", "tests/ops", "tests/optim", "tests/surface"
+TOO_LONG = "test_limits.py", "test_samplers.py"  # they fill the card, or draw millions
+SAMPLED_OF_THE_TABLE = "test_values_and_gradients", "test_layouts"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", nargs=2, type=int, metavar=("I", "N"))
+    parser.addoption("--launched", type=Path, help="a folder that gets a file per kernel")
+
+
+def pytest_configure(config):
+    from minifw.core.state import process
+    from minifw.kernels.cuda.backend import Kernel
+
+    def noted(kernel, *arguments, launch=Kernel.__call__):
+        (config.option.launched / kernel.file).touch()
+        launch(kernel, *arguments)
+
+    process.unshared_memory, Kernel.__call__ = True, noted
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_chosen(item):
+        index, count = config.option.shard
+        if item.path.name == "test_table.py" and item.originalname not in SAMPLED_OF_THE_TABLE:
+            return False
+        uses_kernels = {"device", "cuda"} & set(
+            item.fixturenames
+        ) and item.path.name not in TOO_LONG
+        return uses_kernels and zlib.crc32(item.nodeid.encode()) % count == index
+
+    items[:] = filter(is_chosen, items)
+
+
+def run_shard(tool, index, args, launched):
+    sanitizer = [args.sanitizer, "--tool", tool, "--error-exitcode", "1", "--launch-timeout", "0"]
+    sanitizer += ["--report-api-errors", "no"]  # asking whether memory is pinned may fail
+    if tool != "initcheck":  # which must also see what the libraries' kernels write
+        sanitizer += ["--kernel-name", "kns=minifw_"]
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "tests.sanitizer", *args.tests]
+    pytest += [f"--device={args.device}", f"--launched={launched}"]
+    command = [*sanitizer, *pytest, "--shard", str(index), str(args.shards)]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if result.returncode:
+        print(result.stdout, result.stderr, sep="")
+    print(f"{tool}, shard {index}: {'FAILED' if result.returncode else 'clean'}", flush=True)
+    return result.returncode
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser("python -m tests.sanitizer", description=__doc__)
+    parser.add_argument("tests", nargs="*", default=TESTS)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--shards", type=int, default=os.cpu_count())
+    parser.add_argument("--only", nargs="+", type=int, help="the shards to run (default: all)")
+    parser.add_argument("--device", default="cuda", choices=["cuda", "simulator"])
+    parser.add_argument("--sanitizer", default="compute-sanitizer")
+    args = parser.parse_args(argv)
+    jobs = itertools.product(args.tools, args.only or range(args.shards))
+    with tempfile.TemporaryDirectory() as launched, ThreadPoolExecutor(os.cpu_count()) as pool:
+        statuses = list(pool.map(lambda job: run_shard(*job, args, launched), jobs))
+        files = {path.stem for path in (ROOT / "minifw/kernels/cuda").glob("*.cu")}
+        print("Never launched:", *sorted(files - set(os.listdir(launched))) or ["none"])
+    return int(any(statuses))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
