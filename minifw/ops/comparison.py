@@ -170,9 +170,15 @@ def check_fill_value(op: str, input: Tensor, value: TensorLike) -> None:
     check_representable(op, as_operand(op, value), input.dtype)
 
 
-def masked_fill(input: Tensor, mask: Tensor, value: TensorLike) -> Tensor:
+def filled_where(input: Tensor, mask: Tensor, value: TensorLike) -> Tensor:
+    """`masked_fill` that keeps the input's order of dimensions."""
     check_fill_value("masked_fill", input, value)
     return MASKED_FILL(input, mask, value)
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: TensorLike) -> Tensor:
+    """A contiguous copy with `value` where the mask holds."""
+    return filled_where(input, mask, value).contiguous()
 
 
 def isclose(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from minifw.ops.checks import check_floating
+from minifw.ops.comparison import filled_where
 from minifw.ops.convolution import convolve
 from minifw.ops.fused_convolution import finished
 from minifw.ops.pooling import avg_pool2d, max_pool2d
@@ -108,7 +109,7 @@ def masked_conv2d(
             f"{op}: the mask must match the output's pixels, {tuple(y.shape[2:])}, but is "
             f"{tuple(mask.shape)}. mask_propagate makes one from a mask of the input."
         )
-    return y.masked_fill(mask == 0, 0)
+    return filled_where(y, mask == 0, 0)
 
 
 def mask_propagate(

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from minifw.core import dtypes
+from minifw.ops.comparison import filled_where
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -55,9 +56,9 @@ def nan_to_num(
     if input.dtype.is_complex:
         raise RuntimeError("nan_to_num: it takes no complex tensors. Use view_as_real(tensor).")
     limits = finfo(input.dtype)
-    result = input.masked_fill(input.isnan(), nan or 0)
-    result = result.masked_fill(input == math.inf, limits.max if posinf is None else posinf)
-    return result.masked_fill(input == -math.inf, limits.min if neginf is None else neginf)
+    result = filled_where(input, input.isnan(), nan or 0)
+    result = filled_where(result, input == math.inf, limits.max if posinf is None else posinf)
+    return filled_where(result, input == -math.inf, limits.min if neginf is None else neginf)
 
 
 def nan_to_num_(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import TYPE_CHECKING, Any
 
@@ -158,6 +159,8 @@ def cross_entropy(
         chances = given * (1 - label_smoothing) + label_smoothing / classes
         terms = -widen(logits).log_softmax(-1) * chances
         losses = (terms if weight is None else terms * weight).sum(-1)
+        factors = [given] if weight is None else [given, autocast_up(weight, on_cpu=True)]
+        element = functools.reduce(dtypes.promote_types, (x.dtype for x in factors), element)
         return reduced(op, losses, reduction).to(element)
 
     target, ignore_index = _class_indices(op, input, logits, target), operator.index(ignore_index)

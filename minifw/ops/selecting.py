@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from minifw.core import dtypes
 from minifw.core.dtypes import Number
 from minifw.core.layout import broadcast_shapes, check_dim
+from minifw.ops.comparison import filled_where
 from minifw.ops.elementwise import TensorLike
 from minifw.ops.gathering import SCATTER, check_index_dtype, gather, scattered, spread
 from minifw.ops.keywords import numpy_keywords
@@ -61,7 +62,7 @@ def _chosen_slices(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 def index_fill(input: Tensor, dim: int, index: Tensor, value: TensorLike) -> Tensor:
     """Fill the slices that `index` names."""
-    return input.masked_fill(_chosen_slices(input, dim, index), value)
+    return filled_where(input, _chosen_slices(input, dim, index), value)
 
 
 def index_add_(

@@ -184,7 +184,7 @@ class Attention(Pass):
             if masks and masks[0].finite_fill:
                 # A row that is all filled attends to every key alike, as a query of zeros does.
                 blind = mask.any(-1, True).logical_not()
-                q, mask = q.masked_fill(blind, 0), mask | blind
+                q, mask = MASKED_FILL(q, blind, 0), mask | blind
             key, call = match.inputs(dropouts[0])[3:] if dropouts else (None, None)
             out = attend(
                 *(q, k, v, mask, key, call),

@@ -196,6 +196,7 @@ LOSSES = [
         Sample(t(3, 8), SOME_IGNORED, label_smoothing=0.1),
         Sample(t(3, 8), SOME_IGNORED, CLASS_WEIGHTS, label_smoothing=0.2),
         Sample(t(3, 8), t(3, 8, low=0, high=0.25), CLASS_WEIGHTS, label_smoothing=0.1),
+        Sample(t(3, 8), t(3, 8, low=0, high=0.25, dtype="float64"), only=ONCE),
         Sample(exactly([[1000, 990, -inf], [0, -inf, 0]]), exactly([1, 0], "int64")),
     ),
     classification("nll_loss"),
