@@ -20,6 +20,7 @@ from minifw.core.layout import Layout
 from minifw.core.missing import module_getattr
 from minifw.core.state import Mode, state
 from minifw.core.tape import Edge, Gradients, Record, Saved, next_sequence
+from minifw.core.tensor_base import wrap
 from minifw.ops.conversion import FRESH_COPY
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
@@ -168,10 +169,16 @@ class Checkpoint(Record):
 
 
 def _apart(tensor: Tensor) -> Tensor:
-    """In a trace, a copy: the compiler would else merge the second run with the first."""
+    """In a trace, a copy: the compiler would else merge the second run with the first.
+
+    It keeps the strides, gaps and repeats too, since ops choose their work by them.
+    """
     if state.tracer is None:
         return tensor
-    return FRESH_COPY(tensor._alias(), layout=tensor._layout.like())._alias(tensor._edge)
+    layout = tensor._layout
+    whole = layout if layout.is_dense else Layout.dense(layout.dtype, (layout.extent,))
+    copy = FRESH_COPY(wrap(tensor._storage, whole, tensor._offset), layout=whole)
+    return wrap(copy._storage, layout, edge=tensor._edge)
 
 
 def _made(leaves: Sequence[Any], start: int) -> dict[int, Edge]:

@@ -195,3 +195,13 @@ def test_seeding_changes_neither_the_second_run_nor_later_draws(seeds_inside):
     position = minifw.manual_seed(2).get_state()
     y.sum().backward()
     assert x.grad.tolist() == y.tolist() and minifw.get_rng_state().equal(position)
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, 1::2], lambda x: x[1].expand(4, 6)])
+def test_a_compiled_step_runs_it_again_on_the_same_strides(view):
+    def gradient(x):
+        y = checkpoint(lambda x: x.softmax(-1), view(x * 2))
+        return minifw.autograd.grad(y.square().sum(), x)[0]
+
+    x = minifw.randn(4, 6, requires_grad=True)
+    minifw.testing.assert_close(minifw.compile(gradient, fullgraph=True)(x), gradient(x))
