@@ -273,6 +273,8 @@ def addcdiv_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number =
 def clamp_(input: Tensor, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     arithmetic.check_bounds("clamp_", input, min, max)
     if min is not None:
+        if isinstance(max, TensorBase) and shares_memory(input, max):
+            max = max.clone()  # the first write would change it
         update(input, arithmetic.CLAMP_MIN, min)
     return input if max is None else update(input, arithmetic.CLAMP_MAX, max)
 

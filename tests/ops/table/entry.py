@@ -82,6 +82,11 @@ class Attribute:
 DTYPE, DEVICE = Attribute("the dtype under test"), Attribute("the device under test")
 
 
+def _mapped(function, value):
+    is_nested = type(value) in (list, tuple)
+    return type(value)(_mapped(function, x) for x in value) if is_nested else function(value)
+
+
 class Sample:
     """The arguments of one call. `only` narrows the entry's dtypes.
 
@@ -93,13 +98,8 @@ class Sample:
 
     def map(self, function):
         """The same call with `function` applied to each argument, inside lists and tuples too."""
-
-        def visit(value):
-            is_nested = type(value) in (list, tuple)
-            return type(value)(map(visit, value)) if is_nested else function(value)
-
-        kwargs = {name: visit(value) for name, value in self.kwargs.items()}
-        return Sample(*visit(self.args), only=self.only, smooth=self.smooth, **kwargs)
+        kwargs = {name: _mapped(function, value) for name, value in self.kwargs.items()}
+        return Sample(*_mapped(function, self.args), only=self.only, smooth=self.smooth, **kwargs)
 
     def inputs(self):
         found = []
