@@ -52,7 +52,7 @@ class set_grad_enabled(Mode):
         super().__enter__()
 
     def __enter__(self) -> None:
-        if not self._previous.get(threading.get_ident()):
+        if threading.get_ident() not in self._previous:
             super().__enter__()
 
     def __call__(self, function: Function) -> Function:

@@ -141,6 +141,8 @@ class Mode:
         # A generator may leave the block in another thread than the one that entered it.
         if entered := self._previous.get(threading.get_ident()):
             vars(state).update(entered.pop())
+            if not entered:  # or a compiled step would have changed this object
+                del self._previous[threading.get_ident()]
 
     def __call__(self, function: Function) -> Function:
         @functools.wraps(function)

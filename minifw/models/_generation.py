@@ -80,10 +80,10 @@ class Generation:
         self._fractions = zeros(self._per_wait, dtype=dtypes.float64, device=device)
         self._cached_step = compile(lambda: self._step(cached=True), fullgraph=True)
         self._window_step = compile(lambda: self._step(cached=False), fullgraph=True)
+        if prompt_length + count > model.context:
+            self._window_step()  # the larger goes first: when the arena grows, graphs are redone
         if prompt_length < model.context:
             self._cached_step()
-        if prompt_length + count > model.context:
-            self._window_step()
 
     def _step(self, *, cached: bool) -> None:
         model, recent, fractions = self._model, self._recent, self._fractions

@@ -101,6 +101,7 @@ def test_the_text_is_that_of_the_model_on_its_window(length, count):
 @pytest.mark.parametrize("build", [lively_model, lively_llama])
 def test_tokens_are_replays_that_the_host_does_not_wait_for(cuda, build):
     model, backend = build(cuda), backend_for(cuda)
+    gc.collect()  # an earlier test's step would take the shared arena with it
     generation = Generation(model, 2, 10, Sampling(2))
     with (
         mock.patch.object(backend, "download", wraps=backend.download) as download,
