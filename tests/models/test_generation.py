@@ -1,3 +1,4 @@
+import gc
 from unittest import mock
 
 import numpy as np
