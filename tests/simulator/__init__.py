@@ -74,6 +74,13 @@ def build(target, source, *flags):
     return target
 
 
+class PerThread(threading.local):
+    captured = None  # a list of launches, while this thread captures a task
+
+
+this_thread = PerThread()
+
+
 class SimulatedRuntime(Runtime):
     name, capability, multiprocessors = "simulator", (8, 0), 2
 
@@ -88,10 +95,9 @@ class SimulatedRuntime(Runtime):
         self.run_grid.restype = ctypes.c_bool
         self.lock = threading.Lock()
         self.reversed = self.overrun = False
-        self.capturing = None
 
     def allocate(self, nbytes):
-        assert self.capturing is None, "a launch allocated memory during a capture"
+        assert this_thread.captured is None, "a launch allocated memory during a capture"
         memory = np.full(nbytes + 3 * FENCE, POISON, np.uint8)
         start = FENCE + -memory.ctypes.data % FENCE
         owner = memory[start:]
@@ -102,17 +108,17 @@ class SimulatedRuntime(Runtime):
         self.overrun |= bool((memory[:start] != POISON).any() or (memory[end:] != POISON).any())
 
     def enqueue(self, work):
-        if self.capturing is None:
+        if this_thread.captured is None:
             work()
         else:
-            self.capturing.append(work)
+            this_thread.captured.append(work)
 
     def upload(self, pointer, array):
-        assert self.capturing is None, "a launch uploaded during a capture"
+        assert this_thread.captured is None, "a launch uploaded during a capture"
         ctypes.memmove(pointer, array.ctypes.data, array.nbytes)
 
     def download(self, pointer, array):
-        assert self.capturing is None, "a launch waited during a capture"
+        assert this_thread.captured is None, "a launch waited during a capture"
         overrun, self.overrun = self.overrun, False
         assert not overrun, "a kernel wrote outside an allocation"
         ctypes.memmove(array.ctypes.data, pointer, array.nbytes)
@@ -148,11 +154,11 @@ class SimulatedRuntime(Runtime):
         recorded = []
         try:
             for task in tasks:
-                self.capturing = []
+                this_thread.captured = []
                 task.work()
-                recorded.append(self.capturing)
+                recorded.append(this_thread.captured)
         finally:
-            self.capturing = None
+            this_thread.captured = None
         launches = [launch for index in latest_first(tasks) for launch in recorded[index]]
 
         def replay():
