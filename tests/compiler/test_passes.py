@@ -237,3 +237,17 @@ def test_the_gradient_of_unneeded_logits_takes_their_memory(device, returns_logi
     for found, expected in zip(compiled(), step(), strict=True):
         assert minifw.allclose(found, expected, atol=1e-7)
     assert "Memory: 1." in compiled.explain()  # MiB: one tensor of that size, not two
+
+
+def test_the_loss_reads_its_logit_before_another_warp_overwrites_it(cuda):
+    weight = randn(64, 4096, device=cuda, requires_grad=True)
+    targets = minifw.arange(0, 4096, 64, device=cuda)
+
+    def step():
+        loss = F.cross_entropy(weight * 2, targets)
+        return [loss.detach(), *minifw.autograd.grad(loss, weight)]
+
+    compiled = minifw.compile(step)
+    for found, expected in zip(compiled(), step(), strict=True):
+        assert minifw.allclose(found, expected, atol=1e-7)
+    assert "Memory: 1." in compiled.explain()

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import graphlib
 import hashlib
+import itertools
 import os
 import subprocess
 import tempfile
@@ -39,6 +40,8 @@ KERNEL_FLAGS = [*FLAGS, "-fsanitize=alignment", "-fsanitize-undefined-trap-on-er
 KERNEL_FLAGS += ["-fno-exceptions", "-fno-asynchronous-unwind-tables"]
 PRECOMPILED = '#include "common.cuh"\n#include "scalar.cuh"\n'
 FENCE, POISON = 256, 0xFF
+# Each is NaN in every floating type. They differ, so that copying one fence into another shows.
+FENCE_PATTERNS = [np.full(FENCE // 2, 0xFFF0 + i, np.uint16).view(np.uint8) for i in range(15)]
 ENTRY = """
 extern "C" void entry(const void* args) { KERNEL_NAME(*static_cast<const Args*>(args)); }
 extern "C" int argument_bytes() { return sizeof(Args); }
@@ -95,17 +98,21 @@ class SimulatedRuntime(Runtime):
         self.run_grid.restype = ctypes.c_bool
         self.lock = threading.Lock()
         self.reversed = self.overrun = False
+        self.patterns = itertools.cycle(FENCE_PATTERNS)
 
     def allocate(self, nbytes):
         assert this_thread.captured is None, "a launch allocated memory during a capture"
         memory = np.full(nbytes + 3 * FENCE, POISON, np.uint8)
         start = FENCE + -memory.ctypes.data % FENCE
-        owner = memory[start:]
-        weakref.finalize(owner, self.check_fences, memory, start, start + nbytes)
+        owner, pattern = memory[start:], next(self.patterns)
+        fences = memory[start - FENCE : start], owner[nbytes : nbytes + FENCE]
+        for fence in fences:
+            fence[:] = pattern
+        weakref.finalize(owner, self.check_fences, fences, pattern)
         return owner, owner.ctypes.data
 
-    def check_fences(self, memory, start, end):
-        self.overrun |= bool((memory[:start] != POISON).any() or (memory[end:] != POISON).any())
+    def check_fences(self, fences, pattern):
+        self.overrun |= any((fence != pattern).any() for fence in fences)
 
     def enqueue(self, work):
         if this_thread.captured is None:

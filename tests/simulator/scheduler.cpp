@@ -1,5 +1,5 @@
-// Runs a grid of a simulated kernel. Alternate launches run threads and blocks in opposite orders,
-// so that a missing barrier or a race between blocks changes a result.
+// Runs a grid of a simulated kernel. Alternate launches run blocks in opposite orders, and
+// alternate blocks their threads, so that a missing barrier or a race changes a result.
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -115,7 +115,7 @@ extern "C" bool run_grid(void (*entry)(const void*), const void* args, unsigned 
     const unsigned block = reversed ? columns * rows - 1 - i : i;
     blockIdx = {block % columns, block / columns};
     std::memset(shared_memory, 0xff, shared_bytes);
-    if (!run_block(threads, reversed)) {
+    if (!run_block(threads, reversed != block % 2)) {
       for (Fiber& fiber : fibers) fiber.stack.clear();
       return false;
     }
