@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from minifw.compiler.trees import flatten
 from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT
 from minifw.core.op import OpRecord
-from minifw.core.state import Mode, process, state, strided
+from minifw.core.state import process, state, strided
 from minifw.core.storage import Storage
 
 
@@ -38,7 +37,7 @@ class Arguments:
                 number = numbers.setdefault(id(leaf), len(numbers))
                 if number == len(self.tensors):
                     self.tensors.append(leaf)
-                history = leaf.requires_grad, leaf.is_leaf
+                history = leaf.requires_grad, leaf.is_leaf, leaf._is_watched
                 described.append((number, leaf._layout, leaf._storage.backend.device, history))
             else:
                 described.append(identity_of(leaf))
@@ -63,11 +62,6 @@ class Arguments:
         if isinstance(leaf, ATOMS):
             return f"argument {index} changed to {leaf!r:.60}; pass a changing number as a tensor"
         return f"argument {index} is another {type(leaf).__name__}; pass a tuple, dict or dataclass"
-
-    def storages_with_shared_history(self) -> list[Storage]:
-        """Those where a write through one argument could change the history of another."""
-        counts = Counter(tensor._storage for tensor in self.tensors)
-        return [x._storage for x in self.tensors if counts[x._storage] > 1 and not x.is_leaf]
 
     def were_restructured(self) -> bool:
         leaves: list[Any] = []
@@ -97,13 +91,15 @@ def _can_be_copied(tensor: Tensor, pinned: Container[Storage]) -> bool:
 class Disguise:
     """While a step is traced, an argument has a Storage and a record of its own, over the same
     memory and history. That tells its uses from those of anything that it is a view of.
+
+    It stays a view of its base, so a write changes the same histories as in eager mode.
     """
 
     def __init__(self, tensor: Tensor, tracer: Tracer) -> None:
         self.tensor = tensor
         self.leaf = tensor._own_leaf()
         self._real = real = tensor._storage
-        self._edge, self._base = tensor._current_edge(), tensor._base
+        self._edge, self._base_edge = tensor._current_edge(), tensor._base_edge
         self._place = tensor._layout, tensor._offset
         self._storage = storage = Storage(real.backend, real.nbytes, real.owner, real.pointer)
         self.slot = Slot(
@@ -121,35 +117,26 @@ class Disguise:
             record.sequence = -record.sequence  # older than the trace, as what lies behind it is
             pass_through(record, self._edge, tensor._layout)
             self.edge = (record, 0)
-        self.was_changed = self._owes_history = False
+        self.was_changed = False
 
     @contextlib.contextmanager
     def worn(self) -> Iterator[None]:
+        """If its base is an argument too, that must wear its own already."""
         tensor, storage = self.tensor, self._storage
-        tensor._storage, tensor._edge, tensor._base = storage, self.edge, None
+        tensor._storage, tensor._edge = storage, self.edge
+        if tensor._base is not None:
+            tensor._base_edge = tensor._base._edge
         try:
             yield
         finally:
             moved = (tensor._storage, tensor._layout, tensor._offset) != (storage, *self._place)
-            is_rewritten = tensor._edge is not self.edge
+            is_rewritten = tensor._current_edge() is not self.edge
             is_marked = has_attributes(tensor) or bool(self.edge and self.edge[0].hooks)
             self.was_changed = moved or is_rewritten or is_marked
-            self._owes_history = is_rewritten and self._base is not None
             if not is_rewritten:
-                tensor._edge = self._edge
+                tensor._edge, tensor._base_edge = self._edge, self._base_edge
             if tensor._storage is storage:
                 tensor._storage = self._real
-            if not (moved or is_rewritten):
-                tensor._base = self._base
-
-    def pass_on_history(self) -> None:
-        """After an eager run: tell the argument's base of a differentiable write to it."""
-        tensor, written = self.tensor, self.tensor._alias(self.tensor._edge)
-        if self._owes_history and not tensor.is_leaf:
-            tensor._edge, tensor._base, version = self._edge, self._base, self._real.writes.watched
-            with Mode(grad_enabled=True):
-                tensor.copy_(written)
-            self._real.writes.watched = version
 
     def let_go(self) -> None:
         """A recording holds the slot and the record, which must not keep the argument alive."""

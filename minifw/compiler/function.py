@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from minifw.compiler.arguments import Arguments
-from minifw.compiler.obstacles import SHARED_MEMORY, find_obstacle, storages_to_pin
+from minifw.compiler.obstacles import find_obstacle, storages_to_pin
 from minifw.compiler.passes.pipeline import Pipeline, checked_names
 from minifw.compiler.recorder import record
 from minifw.compiler.recording import Recording
@@ -42,7 +42,6 @@ class _Cache:
         self.lock = threading.RLock()  # a recording's memory serves one call at a time
         self.recordings: list[Recording] = []  # the latest used first
         self.pinned: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self.harmless_sharing: set[tuple[Any, ...]] = set()  # keys: see `_probe`
         self.traces = self.eager_calls = 0
         self.unpaid_traces = 0.0
         self.discards = 0  # in a row
@@ -95,9 +94,6 @@ class CompiledFunction:
                 cache.discards = 0
                 return recording.replay(arguments.tensors)
             if cache.eager_because is None and not cache.pause:
-                shared = arguments.storages_with_shared_history()
-                if shared and arguments.key not in cache.harmless_sharing:
-                    return self._probe(arguments, shared)
                 return self._trace(arguments)
             cache.eager_calls += 1
         return self._function(*args, **kwargs)
@@ -115,17 +111,6 @@ class CompiledFunction:
             self._cache.last_cause = cause or arguments.difference(recordings[0].key)
         return None
 
-    def _probe(self, arguments: Arguments, shared: list[Storage]) -> Any:
-        """Run eagerly, to see if it writes to `shared`: a trace would get that history wrong."""
-        before = [storage.writes.watched for storage in shared]
-        result = self._function(*arguments.args, **arguments.kwargs)
-        if [storage.writes.watched for storage in shared] == before:
-            self._cache.eager_calls += 1
-            self._cache.harmless_sharing.add(arguments.key)
-        else:
-            self._discard(SHARED_MEMORY)
-        return result
-
     def _trace(self, arguments: Arguments) -> Any:
         cache = self._cache
         self._count_trace()
@@ -141,7 +126,7 @@ class CompiledFunction:
             cache.pinned.update(storages_to_pin(trace))
         finally:
             if obstacle is not None:
-                trace.finish_eagerly()
+                tracer.run_eagerly()
         if obstacle is not None:
             self._discard(obstacle, was_interrupted=trace.tracer.interruption is not None)
             return trace.result

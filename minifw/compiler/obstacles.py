@@ -18,8 +18,6 @@ from minifw.core.generator import default_generator
 from minifw.core.storage import Storage, overlap_unseen
 from minifw.core.tape import Leaf
 
-SHARED_MEMORY = "an argument shares memory with another tensor that the step uses"
-
 
 def find_obstacle(trace: Trace) -> str | None:
     if trace.tracer.interruption is not None:
@@ -47,7 +45,8 @@ def _in_arguments(trace: Trace) -> Iterator[str]:
         yield "it changes a list, dict or dataclass among its arguments"
     if any(disguise.was_changed for disguise in trace.disguises):
         yield "it changes an argument's history, hooks, attributes or `.data`"
-    yield from (SHARED_MEMORY for _ in storages_to_pin(trace))
+    for _ in storages_to_pin(trace):
+        yield "an argument shares memory with another tensor that the step uses"
     real = {slot: slot.storage for slot in list(trace.tracer.slots.values()) if slot.storage}
     real.update((disguise.slot, disguise.tensor._storage) for disguise in trace.disguises)
     written = [storage for slot, storage in real.items() if trace.tracer.graph.writers[slot]]

@@ -131,7 +131,8 @@ class Tracer:
         node.tape = weakref.ref(record) if record else None
         self.graph.add(node)
         inserted.append(node)
-        self.counted.update(self.slot_of(x._storage) for x in outputs if _is_watched(x))
+        watched = (x for x in outputs if x is not None and x._is_watched)
+        self.counted.update(self.slot_of(x._storage) for x in watched)
 
     def feed(self, backend: Backend, read: Callable[[], Array]) -> Tensor:
         if not self._stays_on(backend):
@@ -188,8 +189,10 @@ class Tracer:
         if leaf.sequence < self.first_sequence and leaf not in self.grads:
             self.grads[leaf] = GradAtEntry(leaf.stored_grad, reads)
 
-    def pin(self, storage: Storage) -> None:
-        self.pinned.add(self.slot_of(storage))
+    def pin(self, storage: Storage, unless_aligned_to: int = 0) -> None:
+        slot = self.slot_of(storage)
+        if not unless_aligned_to or slot.first_byte % unless_aligned_to:
+            self.pinned.add(slot)
 
     def before_backward(self, records: Collection[Record], watched: Collection[Record]) -> None:
         self._phase += 1
@@ -215,7 +218,7 @@ class Tracer:
         place = self.place_of(target)
         old = place.slot
         is_whole = old.origin is Origin.STEP and place.fills_slot
-        if is_whole and self.graph.writers[old] and _is_watched(target):
+        if is_whole and self.graph.writers[old] and target._is_watched:
             self.slots[target._storage] = dataclasses.replace(old)
             old.writes = Writes()
 
@@ -294,10 +297,6 @@ class Tracer:
         finally:
             for storage, slot in alive:
                 storage.owner, storage.pointer = storage_of(slot).owner, storage_of(slot).pointer
-
-
-def _is_watched(output: Tensor | None) -> bool:
-    return output is not None and not (output if output._base is None else output._base)._unwatched
 
 
 def _weak_edge(value: Any) -> WeakEdge | None:

@@ -22,8 +22,8 @@ from minifw.core.tape import Edge
 class Trace:
     """One call, with its ops recorded and not yet launched.
 
-    `obstacles` judges it. Then either `recorder` turns it into a Recording, or `finish_eagerly`
-    makes its result real.
+    `obstacles` judges it. Then either `recorder` turns it into a Recording, or the tracer runs
+    it eagerly, which makes its result real.
     """
 
     result: Any
@@ -43,7 +43,7 @@ class Trace:
     def run(self, function: Callable[..., Any]) -> None:
         ran, modes = CodeThatRan(), current_modes()
         with contextlib.ExitStack() as stack:
-            for disguise in self.disguises:
+            for disguise in sorted(self.disguises, key=lambda x: x.tensor._base is not None):
                 stack.enter_context(disguise.worn())
             with Mode(tracer=self.tracer), ran.watching():
                 self.result = function(*self.arguments.args, **self.arguments.kwargs)
@@ -63,11 +63,6 @@ class Trace:
             slot = self.disguises[self.argument_numbers[id(value)]].slot
             return Place(slot, value._layout, value._offset)
         return self.tracer.place_of(value)
-
-    def finish_eagerly(self) -> None:
-        self.tracer.run_eagerly()
-        for disguise in self.disguises:
-            disguise.pass_on_history()
 
     def _replaces_tensor(self, guard: Guard) -> bool:
         if guard.read is not entry_of or type(guard.holder) is not dict:

@@ -54,8 +54,8 @@ class Tracer(Protocol):
     def touch_grad(self, leaf: Leaf, *, reads: bool) -> None:
         """A `.grad` is about to be read or assigned."""
 
-    def pin(self, storage: Storage) -> None:
-        """The step depends on where in `storage` a tensor sits."""
+    def pin(self, storage: Storage, unless_aligned_to: int = 0) -> None:
+        """The step depends on where in `storage` a tensor sits, or on its alignment in bytes."""
 
     def before_backward(self, records: Collection[Record], watched: Collection[Record]) -> None:
         """`records` are about to run. The gradients that enter `watched` must stay whole."""

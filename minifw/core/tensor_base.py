@@ -40,17 +40,20 @@ class TensorBase:
             )
         return self._storage.pointer + self._offset * self._layout.dtype.itemsize
 
+    @property
+    def _is_watched(self) -> bool:
+        return not (self if self._base is None else self._base)._unwatched
+
     def _count_write(self) -> None:
         self._storage.writes.total += 1
-        if not (self if self._base is None else self._base)._unwatched:
-            self._storage.writes.watched += 1
+        self._storage.writes.watched += self._is_watched
 
     def _current_edge(self) -> Edge | None:
         """A view's history is rebuilt on first use after a write has changed its base's."""
         base = self._base
         if base is not None and base._edge is not self._base_edge:
             self._base_edge = base._edge
-            if base._storage is self._storage:
+            if base._storage.writes is self._storage.writes:
                 self._edge = self._edge_through(base)
         return self._edge
 

@@ -221,8 +221,8 @@ def view_as_complex(input: Tensor) -> Tensor:
             f"got strides {input.stride()} and offset {input._offset}. Copy it with "
             ".clone(memory_format=minifw.contiguous_format)."
         )
-    if state.tracer is not None and input._base is not None and input._base._offset % 2:
-        state.tracer.pin(input._storage)  # in a copy of the base, the pairs would be misaligned
+    if state.tracer is not None:
+        state.tracer.pin(input._storage, unless_aligned_to=2 * input.dtype.itemsize)
     return AS_COMPLEX(input)
 
 
@@ -292,8 +292,8 @@ def _bits_as(input: Tensor, element: dtypes.dtype) -> Tensor:
             )
         offset, length, *outer = (count * old // new for count in counts)
         shape, strides = (*shape[:-1], length), (*outer, 1)
-    if state.tracer is not None and input._base is not None and input._base._offset * old % new:
-        state.tracer.pin(input._storage)  # in a copy of the base, the elements would be misaligned
+    if state.tracer is not None:
+        state.tracer.pin(input._storage, unless_aligned_to=new)
     return wrap(input._storage, Layout(element, shape, strides), offset)
 
 

@@ -53,8 +53,8 @@ class Write(Record):
 
 
 def _base_of(tensor: Tensor) -> Tensor:
-    base = tensor._base
-    return base if base is not None and base._storage is tensor._storage else tensor
+    base, writes = tensor._base, tensor._storage.writes
+    return base if base is not None and base._storage.writes is writes else tensor
 
 
 def is_recorded(op: str, target: Tensor, sources: Sequence[TensorLike]) -> bool:

@@ -112,7 +112,29 @@ def test_arguments_with_one_history(writes):
             y = f(h, h[0])
             yield y, minifw.autograd.grad(y + h, x, randn(3, 3))
 
-    check(scenario, **({"warns": "shares memory"} if writes else {"eager_calls": 1}))
+    check(scenario, **({"warns": "shares memory|changes an argument"} if writes else {}))
+
+
+@pytest.mark.parametrize("written", range(3))
+@pytest.mark.parametrize("passed", ["0", "1", "01", "10", "12", "012"])
+def test_a_write_with_history_reaches_the_base_and_its_views(passed, written):
+    def scenario(compile):
+        weight, captured = randn(3, requires_grad=True), {}
+
+        def step(*given):
+            found = captured | dict(zip(map(int, passed), given, strict=True))
+            found[written][:].mul_(weight.tanh())
+            return [found[number].exp() for number in range(3)]
+
+        compiled = compile(step)
+        for seed in range(4):
+            base = randn(3, 3, seed=seed)
+            family = base, base[1:], base[-1]
+            captured.update((i, x) for i, x in enumerate(family) if str(i) not in passed)
+            for y in (*compiled(*(family[int(i)] for i in passed)), *family):
+                yield minifw.autograd.grad(y.sum(), weight, retain_graph=True)
+
+    check(scenario, warns="stays eager")
 
 
 CHANGES = {
@@ -169,6 +191,16 @@ def test_a_replayed_write_counts_against_saved_values(through_data, is_argument)
         else:
             with pytest.raises(RuntimeError, match="modified by an inplace"):
                 loss.backward()
+
+
+def test_a_write_counts_although_an_earlier_argument_was_data():
+    w, kept = randn(3, requires_grad=True), randn(3)
+    f = minifw.compile(lambda x: x.add_(1))
+    f(kept.data)
+    loss = (w * kept).sum()
+    f(kept)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
 
 
 Pair = collections.namedtuple("Pair", "first second")
