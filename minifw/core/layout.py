@@ -95,6 +95,11 @@ class Layout(NamedTuple):
         return sorted(range(self.ndim), key=self.strides.__getitem__, reverse=True)
 
     @property
+    def moving_dims(self) -> list[int]:
+        """The dimensions along which the address changes."""
+        return [dim for dim, size in enumerate(self.shape) if size > 1 and self.strides[dim]]
+
+    @property
     @_remembered
     def is_contiguous(self) -> bool:
         step = 1
@@ -208,6 +213,27 @@ def _dense(element: dtypes.dtype, shape: Shape, order: Shape | None) -> Layout:
         strides[dim] = step
         step *= max(shape[dim], 1)
     return Layout(element, shape, tuple(strides))
+
+
+def common_order(shape: Shape, operands: Sequence[Layout]) -> list[int]:
+    """PyTorch's order of dimensions for a broadcast result, outermost first.
+
+    Of two dimensions, the first operand that moves along both says which is the outer one.
+    """
+    strides = [x.broadcast(shape).strides for x in operands]
+    long = [dim for dim, size in enumerate(shape) if size > 1]
+    order = list(long)
+    for start in reversed(range(len(order))):
+        place = start
+        for other in range(start + 1, len(order)):
+            pairs = ((x[order[place]], x[order[other]]) for x in strides)
+            gap = next((mine - its for mine, its in pairs if mine and its and mine != its), 0)
+            if gap > 0:
+                break
+            if gap < 0:
+                order[place], order[other], place = order[other], order[place], other
+    moved = dict(zip(long, order, strict=True))
+    return [moved.get(dim, dim) for dim in range(len(shape))]
 
 
 def merge_dims(

@@ -17,7 +17,7 @@ from minifw.core import dtypes, host
 from minifw.core.backend import Signature
 from minifw.core.dtypes import Array, dtype
 from minifw.core.formula import Formula, Operand, Step
-from minifw.core.layout import Layout, broadcast_shapes
+from minifw.core.layout import Layout, broadcast_shapes, common_order
 from minifw.core.op import Op, Rule, describe
 from minifw.core.tensor_base import TensorBase
 
@@ -137,10 +137,10 @@ class Elementwise(Op):
             element = self.types(inputs)[1]
         except TypeError as refusal:
             raise RuntimeError(f"{self.name}: {refusal}.") from None
-        for x in tensors:
-            if x.shape == shape and not x.is_expanded:
-                return x.like(element)
-        return Layout.dense(element, shape)
+        deciding = [x for x in tensors if x.shape == shape or len(x.moving_dims) > 1]
+        if deciding and deciding[0].shape == shape and not deciding[0].is_expanded:
+            return deciding[0].like(element)
+        return Layout.dense(element, shape, common_order(shape, deciding))
 
     def step(self, inputs: Sequence[Any], sources: Sequence[int]) -> Step:
         elements, result = self.types(inputs)

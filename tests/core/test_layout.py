@@ -95,3 +95,17 @@ def test_shapes_slice_and_concatenate():
     assert isinstance(shape[1:], minifw.Size) and shape[1:].numel() == 12
     assert minifw.empty(shape[:1] + shape[2:]).shape == (2, 4)
     assert repr(shape) == "minifw.Size([2, 3, 4])"
+
+
+def test_a_broadcast_result_orders_its_dimensions_as_in_pytorch():
+    chance, shape = np.random.default_rng(0), (2, 3, 4, 5)
+
+    def operand(dtype):
+        sizes, order = np.where(chance.random(4) < 0.3, 1, shape), chance.permutation(4)
+        return np.zeros(sizes[order], dtype).transpose(order.argsort())
+
+    for _ in range(400):
+        arrays = [operand(dtype) for dtype in (bool, np.float32, np.float32)]
+        if np.broadcast(*arrays).shape == shape:
+            found, wanted = (x.where(*map(x.from_numpy, arrays)) for x in (minifw, torch))
+            assert found.stride() == wanted.stride(), [(x.shape, x.strides) for x in arrays]

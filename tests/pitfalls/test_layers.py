@@ -9,6 +9,7 @@ from minifw.nn import functional as F
 EMPTY_BATCHES = {
     "linear": (lambda: nn.Linear(3, 2), (0, 3)),
     "layer_norm": (lambda: nn.LayerNorm(3), (0, 3)),
+    "group_norm": (lambda: nn.GroupNorm(1, 2), (2, 2, 0)),
     "convolution": (lambda: nn.Conv2d(3, 2, 3), (0, 3, 4, 4)),
 }
 

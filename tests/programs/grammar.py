@@ -71,10 +71,11 @@ CASTS = [
     "{a} > {b}",
     "lib.view_as_real(lib.view_as_complex(lib.stack([{a}, {twin}], -1).double()) * {b})",
 ]
+# Here and in LAYERS, `contiguous` follows a result that may have other strides than in PyTorch.
 INDEXING = [
-    "{a}[{key}]",
-    "{a}[{key}]",
-    "{a}[{key}]",
+    "{a}[{key}].contiguous()",
+    "{a}[{key}].contiguous()",
+    "{a}[{key}].contiguous()",
     "{a}.index_select({dim}, {rows})",
     "{a}.gather({dim}, {places})",
     "{a}.scatter({dim}, {distinct_places}, {twin})",
@@ -97,7 +98,6 @@ REDUCTIONS = [
     "{a}.prod({dim}, {keep})",
     "{a}.cumsum({dim})",
 ]
-# `contiguous` follows the layers whose results may have other strides than in PyTorch.
 LAYERS = [
     "F.linear({a}, {matrix}, {bias})",
     "F.linear({a}, {matrix})",
@@ -113,7 +113,7 @@ LAYERS = [
     "F.layer_norm({a} + {twin}, [{width}], {gain}, {gain}, 0.1)",
     "F.rms_norm({a} + dropout({twin} + {gain}), [{width}], eps=0.1)",
     "F.rms_norm({a}, [{width}], {gain}, 0.1)",
-    "F.group_norm({a}, 1, {per_channel}, {per_channel}, 0.1)",
+    "F.group_norm({several}, 1, {per_channel}, {per_channel}, 0.1)",
     # PyTorch's gradient is wrong for a strided weight.
     "F.batch_norm({a}, None, None, apart({per_channel}), {per_channel}, True, 0, 1).contiguous()",
     "{a}.softmax({dim})",

@@ -163,9 +163,13 @@ class Blanks:
     def gain(self):
         return self.exactly((self.width(),))
 
+    def several(self):
+        """`a`, for a group norm. PyTorch refuses one value, and with none its gradient is NaN."""
+        if math.prod(self.shape) < 2:
+            raise Unsuitable
+        return self.a
+
     def per_channel(self):
-        if math.prod(self.shape) == 1:
-            raise Unsuitable  # only PyTorch refuses a group norm of one value
         return self.exactly((self.length(1),))
 
     # Indices
@@ -312,6 +316,8 @@ class Writer:
             return False
         if template in WRITES and overlaps_itself(self.scope[subject]):
             raise Unsuitable
+        if template in WRITES and self.renews_a_view_of_an_expanded_leaf(subject):
+            raise Unsuitable
         kept = [x for x in self.givens if not (x.is_argument or x.history)]
         if any(self.scope[x.name].requires_grad for x in kept):
             raise Unsuitable  # its history would reach from one call into the next
@@ -324,6 +330,11 @@ class Writer:
                 raise Unsuitable
         self.has_hook_on_a_view |= "halve_" in template and self.scope[subject]._is_view()
         return True
+
+    def renews_a_view_of_an_expanded_leaf(self, subject):
+        """After a write, PyTorch spreads such a view's gradient over the leaf's repeated rows."""
+        leaves = [self.scope[x.name] for x in self.givens if x.layout == "expanded" and x.history]
+        return storage_of(self.scope[subject]) in map(storage_of, leaves)
 
     def try_backward(self):
         tracked = [x for x in map(self.scope.get, self.names) if x.requires_grad]
