@@ -30,6 +30,7 @@ nav:
       - passes.md
       - data-and-optimizers.md
       - saving.md
+      - correctness.md
       - durability.md
       - distributed.md
       - devices.md
