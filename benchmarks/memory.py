@@ -82,9 +82,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             found = process.submit(quarters, way, runs[run], device).result()
         rows += ([run, way, place, *(f"{x[place]:.1f}" for x in found)] for place in found[0])
-    print(
-        markdown_table(("run", "way", "MiB of", "at 25%", "at 50%", "at 75%", "at the end"), rows)
-    )
+    header = "run", "way", "MiB of", "at 25%", "at 50%", "at 75%", "at the end"
+    print(markdown_table(header, rows))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Saved:
 
     @property
     def is_stale(self) -> bool:
-        return self.storage.writes.watched != self.version
+        return self.storage.writes.watched != self.version and self.layout.numel > 0
 
     def unpack(self, record: Record) -> Tensor:
         if self.is_stale:

@@ -90,6 +90,11 @@ def test_as_strided_counts_its_offset_from_the_storage(device):
         tail.as_strided((7,), (1,))
 
 
+def test_flattening_one_dimension_returns_the_tensor_itself():
+    x = minifw.ones(2, 3)
+    assert x.flatten(1) is x and minifw.ones(()).flatten().shape == (1,)
+
+
 def test_shapes_slice_and_concatenate():
     shape = minifw.empty(2, 3, 4).shape
     assert isinstance(shape[1:], minifw.Size) and shape[1:].numel() == 12

@@ -27,6 +27,14 @@ def test_an_empty_batch_gives_the_weights_zeros(name, compile, device):
             assert weight.grad.cpu().equal(minifw.zeros(weight.shape))
 
 
+def test_a_write_to_an_empty_input_does_not_stop_backward():
+    layer, x = nn.BatchNorm1d(2), minifw.empty(0, 2)
+    loss = layer(x).sum()
+    x.mul_(2)
+    loss.backward()
+    assert layer.weight.grad.tolist() == [0, 0]
+
+
 # Each takes rows of 9999 and 10001 in turn, and must find a deviation of 1 in them.
 DEVIATIONS = {
     "var": lambda x: x.var(1, correction=0),

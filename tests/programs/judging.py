@@ -13,9 +13,10 @@ import minifw
 from tests.oracle import tolerance
 from tests.programs.running import run
 
-JITTERED_RUNS, SPREADS = 8, 4
+JITTERED_RUNS, SPREADS = 32, 4
 CHANGED = "modified by an inplace operation"
-SAVED_ONLY_BY_MINIFW = f"backward of (attention|cross_entropy): .*{CHANGED}"  # the manual says so
+# docs/pytorch.md lists these.
+SAVED_ONLY_BY_MINIFW = f"backward of (attention|cross_entropy|norm): .*{CHANGED}"
 
 
 class Jitter(TorchDispatchMode):
