@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from minifw.core.backend import Backend
 from minifw.core.layout import Layout
@@ -59,6 +59,11 @@ class TensorBase:
 
     def _edge_through(self, base: Tensor) -> Edge | None:
         raise NotImplementedError
+
+    def _as_own(self) -> Self:
+        """For a result whose base nobody else has: a view would lose its hooks to a write."""
+        self._base = None
+        return self
 
     def _alias(self, edge: Edge | None = None) -> Tensor:
         """The same elements with the given history."""

@@ -55,7 +55,7 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
             f"rot90: dims {tuple(dims)} must be two different dimensions of {tuple(input.shape)}."
         )
     if k % 2:
-        return input.flip(plane[k % 4 == 1]).transpose(*plane)
+        return input.flip(plane[k % 4 == 1]).transpose(*plane)._as_own()
     return input.flip(plane) if k % 4 else input.clone()
 
 

@@ -310,7 +310,7 @@ def attend(
         is_one_off=is_one_off,
         packing=packing,
     )
-    return out if len(leading) == 2 else out.contiguous().view(*leading, *out.shape[2:])
+    return out if len(leading) == 2 else out.contiguous().view(*leading, *out.shape[2:])._as_own()
 
 
 def check_mask(op: str, name: str, mask: Tensor | None, scores: Shape) -> None:

@@ -41,7 +41,7 @@ def batch_conv2d(
     else:
         images, filters = x, weight.sum(0)
     y = convolve(op, 2, images, filters, stride, padding, dilation, groups * max(count, 1))
-    return finished(op, y.reshape(*weight.shape[:2], *y.shape[2:]), bias, z, act)
+    return finished(op, y.reshape(*weight.shape[:2], *y.shape[2:])._as_own(), bias, z, act)
 
 
 def conv_pool2d(

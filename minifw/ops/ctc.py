@@ -226,4 +226,5 @@ def ctc_loss(
         losses = losses.masked_fill(losses == math.inf, 0)
     if reduction == "mean":
         losses = losses / labels.clamp_min(1)
-    return reduced(op, losses if log_probs.ndim == 3 else losses[0], reduction).to(scores.dtype)
+    losses = losses if log_probs.ndim == 3 else losses[0]._as_own()
+    return reduced(op, losses, reduction).to(scores.dtype)

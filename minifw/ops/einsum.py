@@ -74,10 +74,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         finished = [d for d in summed if all(x.shape[d] == 1 for x in others)]
         result = _contract(result, other, finished)
     if not summed:
-        return result
+        return result if len(tensors) == 1 else result._as_own()
     if len(tensors) == 1 or result.shape[len(output) :].numel() != 1:
         return result.sum(tuple(summed), dtype=result.dtype)
-    result = result.squeeze(tuple(summed))
-    if not result._layout.is_contiguous:
-        return result
-    return result._alias(result._edge)  # nobody else has its base, so writes need not rebase
+    return result.squeeze(tuple(summed))._as_own()

@@ -79,7 +79,7 @@ def _transform(kind: str, input: Tensor, n: int | None, dim: int, norm: str | No
     result = FOURIER(rows, kind=kind, n=length)
     share = 1 - FORWARD_SHARES[norm] if kind[0] == "i" else FORWARD_SHARES[norm]
     result = result * length**-share if share else result
-    return result if dim == input.ndim - 1 else result.movedim(-1, dim)
+    return result if dim == input.ndim - 1 else result.movedim(-1, dim)._as_own()
 
 
 def fft(

@@ -53,7 +53,9 @@ def conv2d_bias_act(
             "output channels."
         )
     y = finished(op, z, bias, residual, act)
-    return y if split_channels is None else y.split(split_channels, 1)
+    if split_channels is None:
+        return y
+    return tuple(part._as_own() for part in y.split(split_channels, 1))
 
 
 def conv2d_inception(

@@ -33,7 +33,7 @@ def group_norm(
         raise RuntimeError(f"group_norm: weight and bias must be vectors of {channels} channels.")
     size = channels // num_groups * math.prod(plane)
     rows = widen(input).reshape(samples, num_groups, size)
-    result = layer_norm(rows, [size], eps=eps).view(input.shape)
+    result = layer_norm(rows, [size], eps=eps).view(input.shape)._as_own()
     per_channel = channels, *[1] * len(plane)
     result = result if weight is None else result * weight.view(per_channel)
     result = result if bias is None else result + bias.view(per_channel)

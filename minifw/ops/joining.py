@@ -114,7 +114,7 @@ def repeat(input: Tensor, *repeats: Any) -> Tensor:
     spread = input.reshape([n for _, size in pairs for n in (1, size)])
     tiles = spread.expand([n for pair in pairs for n in pair])
     copied = tiles._copied_as(Layout.dense(input.dtype, tiles.shape))
-    return copied.view([count * size for count, size in pairs])
+    return copied.view([count * size for count, size in pairs])._as_own()
 
 
 def _repeated_places(repeats: Tensor, size: int) -> Tensor:
@@ -147,7 +147,7 @@ def repeat_interleave(
     if not isinstance(repeats, numbers.Integral):
         raise TypeError(f"repeat_interleave: repeats must be an int or a Tensor, not {repeats!r}.")
     counts = [repeats if d == dim + 1 else 1 for d in range(source.ndim + 1)]
-    return repeat(source.unsqueeze(dim + 1), counts).flatten(dim, dim + 1)
+    return repeat(source.unsqueeze(dim + 1), counts).flatten(dim, dim + 1)._as_own()
 
 
 def flip(input: Tensor, *given: Any, dims: int | Sequence[int] = ()) -> Tensor:
@@ -168,7 +168,7 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] =
     if len(steps) != max(len(chosen), 1):
         raise RuntimeError(f"roll: shifts {steps} and dims {chosen} must be equally long.")
     if not chosen:
-        return roll(input.flatten(), steps, 0).view(input.shape)
+        return roll(input.flatten(), steps, 0).view(input.shape)._as_own()
     result = input
     for shift, dim in zip(steps, chosen, strict=True):
         size = input.size(dim)

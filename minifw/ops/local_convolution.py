@@ -39,7 +39,7 @@ def _by_tiles(
     patches = windows.permute(1, 3, 5, 0, 4, 6, 2, 7, 8).flatten(6).flatten(3, 5)
     result = (patches @ filters.flatten(3, 5)).view(*tiles, len(x), tall, wide, outputs)
     images = result.permute(3, 0, 6, 1, 4, 2, 5).contiguous()
-    return images.view(len(x), groups * outputs, height, width)
+    return images.view(len(x), groups * outputs, height, width)._as_own()
 
 
 def local_conv2d(x: Tensor, weight: Tensor, stride: Sizes = 1, padding: Sizes = 0) -> Tensor:

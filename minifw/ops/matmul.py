@@ -148,7 +148,8 @@ def _padded_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 def _complex_product(a: Tensor, b: Tensor) -> Tensor:
     """One real product: an element's real part meets a row of b, its imaginary part i times it."""
     rows = view_as_real(stack([b, b * 1j], -2)).flatten(-2).flatten(-3, -2)
-    return as_complex(product(view_as_real(a).flatten(-2), rows).unflatten(-1, (b.shape[-1], 2)))
+    pairs = product(view_as_real(a).flatten(-2), rows).unflatten(-1, (b.shape[-1], 2))
+    return as_complex(pairs)._as_own()
 
 
 @functools.lru_cache(4096)
@@ -193,9 +194,9 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
             "the first's columns must number the same as the second's rows."
         )
     if b.ndim == 1:
-        return matmul(a, b.unsqueeze(1)).squeeze(-1)
+        return matmul(a, b.unsqueeze(1)).squeeze(-1)._as_own()
     if a.ndim == 1:
-        return matmul(a.unsqueeze(0), b).squeeze(-2)
+        return matmul(a.unsqueeze(0), b).squeeze(-2)._as_own()
     if b.ndim > 2 and a.shape[:-2] != b.shape[:-2]:
         batch = broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
         a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)

@@ -68,4 +68,4 @@ def index_remap(x: Tensor, index: Tensor) -> Tensor:
             f"index_remap: the index {tuple(index.shape)} must end in one coordinate for each "
             f"axis of {tuple(x.shape)}."
         )
-    return x[index.unsqueeze(0).unbind(-1)].squeeze(0)  # 0-d indices would wait
+    return x[index.unsqueeze(0).unbind(-1)].squeeze(0)._as_own()  # 0-d indices would wait

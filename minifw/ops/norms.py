@@ -283,7 +283,7 @@ def _norm_over(
         weight, bias = (None if t is None else t.flatten() for t in (weight, bias))
     check_row_operands(op, x, None, weight=weight, bias=bias)
     result = NORM(*packed(x, weight, bias), eps=as_number(op, "eps", eps), rms=op == "rms_norm")
-    return result.view(input.shape) if len(shape) > 1 else result
+    return result.view(input.shape)._as_own() if len(shape) > 1 else result
 
 
 def layer_norm(

@@ -124,7 +124,8 @@ def memory_efficient_attention(
         spans, is_causal = _spans(op, q, k, cu_seqlens_q, of_keys, bool(is_causal)), False
     heads, p = [x.transpose(1, 2) for x in (q, k, v)], dropout_p * training
     options: dict[str, Any] = {"grouped": True, "mask_name": "attn_bias", "spans": spans}
-    return checked_attention(op, heads, attn_bias, p, is_causal, scale, **options).transpose(1, 2)
+    out = checked_attention(op, heads, attn_bias, p, is_causal, scale, **options)
+    return out.transpose(1, 2)._as_own()
 
 
 def packed_attention(
@@ -135,7 +136,8 @@ def packed_attention(
     if qkv.stride(-1) != 1 or qkv._layout.like().strides[-1] != 1:
         qkv = qkv._copied_as(Layout.dense(qkv.dtype, qkv.shape))
     heads, packing = UNPACK.all_outputs(qkv), qkv._layout.like()
-    return checked_attention(op, heads, mask, p, causal, scale, packing=packing).transpose(1, 2)
+    out = checked_attention(op, heads, mask, p, causal, scale, packing=packing)
+    return out.transpose(1, 2)._as_own()
 
 
 def packed_self_attention(qkv: Tensor, scale: float | None = None) -> Tensor:
@@ -174,4 +176,5 @@ def multihead_matmul(
 ) -> Tensor:
     """Project x (batch, positions, E) to q, k and v, attend, and merge the heads again."""
     qkv = projected_heads("multihead_matmul", x, qkv_weight, qkv_bias, num_heads)
-    return packed_attention("multihead_matmul", qkv, attn_mask, 0.0, False, scale).flatten(2)
+    out = packed_attention("multihead_matmul", qkv, attn_mask, 0.0, False, scale)
+    return out.flatten(2)._as_own()

@@ -72,7 +72,7 @@ def extended(input: Tensor, margins: Margins, border: str, value: float = 0) -> 
         own = BORDERS[border](arange(-before, size + after, device=input.device), size)
         places = own if places is None else places.unsqueeze(-1) * size + own
     rows = input.reshape(math.prod(outer), math.prod(plane))
-    return rows.index_select(1, places.flatten()).view(*outer, *places.shape)
+    return rows.index_select(1, places.flatten()).view(*outer, *places.shape)._as_own()
 
 
 def pad(

@@ -123,7 +123,7 @@ def _reduce(
 ) -> Tensor:
     dims = _checked_dims(op.name, input, dim)
     result = op(input, dims=dims, dtype=dtype or input.dtype)
-    return result if keepdim else result.squeeze(dims)
+    return result if keepdim else result.squeeze(dims)._as_own()
 
 
 def _count(op: str, input: Tensor, dim: Dims) -> int:
@@ -164,7 +164,9 @@ def sum_to_size(input: Tensor, *size: Any) -> Tensor:
         raise RuntimeError(f"sum_to_size: {shape} does not broadcast to {input.shape}.")
     padded = (1,) * (input.ndim - len(shape)) + shape
     dims = tuple(d for d, size in enumerate(padded) if size != input.shape[d])
-    return (sum(input, dims, True, dtype=input.dtype) if dims else input).reshape(shape)
+    if not dims:
+        return input.reshape(shape)
+    return sum(input, dims, True, dtype=input.dtype).reshape(shape)._as_own()
 
 
 @numpy_keywords
@@ -249,7 +251,7 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     peak = amax(x.detach(), dim, True) if x.numel() else sum(x.detach(), dim, True)
     shift = peak.masked_fill(peak.isinf(), 0)
     result = (sum((x - shift).exp(), dim, True).log() + shift).to(element)
-    return result if keepdim else result.squeeze(_checked_dims("logsumexp", x, dim))
+    return result if keepdim else result.squeeze(_checked_dims("logsumexp", x, dim))._as_own()
 
 
 @numpy_keywords
@@ -308,7 +310,7 @@ def _extreme_along(op: Extreme, input: Tensor, dim: int | None, keepdim: bool) -
         return _reduce(op, input, None, False)
     indices = _first_extreme(op, input, dim, True)
     found = input.gather(dim, indices), indices
-    return ValuesAndIndices(*(x if keepdim else x.squeeze(dim) for x in found))
+    return ValuesAndIndices(*(x if keepdim else x.squeeze(dim)._as_own() for x in found))
 
 
 @numpy_keywords

@@ -61,13 +61,13 @@ def _smooth(x: Tensor, resizes: Sequence[_Resize], mode: str, align_corners: boo
         return sample(images, ys[:, None], xs, kind, "replicate", channels_last=order)
 
     if len(resizes) == 1:
-        return planes(x.unsqueeze(2), _Resize(1, 1, None), *resizes).squeeze(2)
+        return planes(x.unsqueeze(2), _Resize(1, 1, None), *resizes).squeeze(2)._as_own()
     if len(resizes) == 2:
         return planes(x, *resizes)
     depth, down, across = resizes
     slices = planes(widen(x).flatten(1, 2), down, across).unflatten(1, x.shape[1:3]).flatten(3)
     kept = _Resize(slices.shape[3], slices.shape[3], None)
-    return planes(slices, depth, kept).unflatten(3, (down.new, across.new)).to(x.dtype)
+    return planes(slices, depth, kept).unflatten(3, (down.new, across.new))._as_own().to(x.dtype)
 
 
 def interpolate(

@@ -82,4 +82,4 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Val
     indices = _order("kthvalue", input, dim, False, k)
     indices = indices.narrow(dim, k - 1, 1).contiguous() if input.ndim else indices
     found = input.gather(dim, indices), indices
-    return ValuesAndIndices(*(x if keepdim else x.squeeze(dim) for x in found))
+    return ValuesAndIndices(*(x if keepdim else x.squeeze(dim)._as_own() for x in found))

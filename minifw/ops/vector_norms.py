@@ -54,7 +54,7 @@ def norm(
     summed, compared = dims if abs(ord) == 1 else dims[::-1]
     totals = reductions.norm(input, 1, summed, True, dtype=dtype)
     result = totals.amax(compared, True) if ord > 0 else totals.amin(compared, True)
-    return result if keepdim else result.squeeze(dims)
+    return result if keepdim else result.squeeze(dims)._as_own()
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:

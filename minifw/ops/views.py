@@ -311,7 +311,9 @@ def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] = ()) -> Tensor:
 
 def reshaped(input: Tensor, shape: Shape) -> Tensor:
     """`reshape`, to a shape that is known to be whole and right."""
-    return RESHAPE(input if input._layout.reshaped(shape) else input.contiguous(), shape=shape)
+    if input._layout.reshaped(shape):
+        return RESHAPE(input, shape=shape)
+    return RESHAPE(input.contiguous(), shape=shape)._as_own()
 
 
 def view_as(input: Tensor, other: Tensor) -> Tensor:

@@ -100,9 +100,9 @@ def as_batch(op: str, x: Tensor) -> Tensor:
 
 
 def like_input(images: Tensor, input: Tensor, rank: int) -> Tensor:
-    """Undo `as_images`."""
+    """Undo `as_images`, for a new result."""
     batch = images.squeeze(2) if rank == 1 else images
-    return batch if batch.ndim == input.ndim else batch.squeeze(0)
+    return (batch if batch.ndim == input.ndim else batch.squeeze(0))._as_own()
 
 
 def prefers_channels_last(x: Layout) -> bool:
@@ -161,7 +161,7 @@ def unfold(
     output_plane("unfold", x.shape[2:], window)
     taps = windows_of(x, window).permute(0, 1, 4, 5, 2, 3)
     columns = taps._copied_as(Layout.dense(x.dtype, taps.shape)).flatten(4).flatten(1, 3)
-    return columns if input.ndim == 4 else columns.squeeze(0)
+    return (columns if input.ndim == 4 else columns.squeeze(0))._as_own()
 
 
 def fold(
@@ -187,4 +187,4 @@ def fold(
     windows = batch.reshape(len(batch), batch.shape[1] // rows, *taps, *places)
     images = summed_windows(windows.permute(0, 1, 4, 5, 2, 3), window, plane)
     result = images._copied_as(Layout.dense(input.dtype, images.shape))
-    return result if input.ndim == 3 else result.squeeze(0)
+    return result if input.ndim == 3 else result.squeeze(0)._as_own()

@@ -67,7 +67,7 @@ def deform_conv2d(
         reads = reads * mask.to(x.dtype).reshape(count * sets, 1, *reads.shape[2:])
     columns = reads.reshape(count, groups, channels // groups * taps, math.prod(plane))
     y = weight.reshape(groups, len(weight) // groups, -1) @ columns
-    return finished(op, y.reshape(count, len(weight), *plane), bias, None, None)
+    return finished(op, y.reshape(count, len(weight), *plane)._as_own(), bias, None, None)
 
 
 class DeformConv2d(_ConvNd):

@@ -99,7 +99,7 @@ def dct_channel_select(
         blocks = rows.movedim(3, -1).contiguous() @ basis.T  # (N, C, rows, columns, v, u)
     result = blocks.permute(0, 1, 5, 4, 2, 3).contiguous().view(count, channels * area, *plane)
     if select is None:
-        return result.to(images.dtype)
+        return result._as_own().to(images.dtype)
     are_numbers = all(isinstance(n, numbers.Integral) and 0 <= n < area for s in select for n in s)
     if len(select) != channels or not are_numbers:
         raise ValueError(

@@ -158,3 +158,23 @@ def test_every_op(trap, device, request):
             except Exception as failure:
                 failure.add_note(f"in {entry.name}")
                 raise
+
+
+def test_a_result_is_a_view_just_if_it_shares_an_inputs_memory():
+    """A needless view loses its hooks to a write. A missing one loses the write's history."""
+    for entry in TABLE:
+        for sample in entry.samples:
+            call = Call(entry, Case(sample, entry.dtypes[0]), "cpu")
+            given = {*map(storage_of, call.inputs)}
+            for x in call.roots:
+                if not any(x is y for y in call.inputs):
+                    assert (x._base is not None) == (storage_of(x) in given), entry.name
+
+
+def test_a_hook_on_a_reduction_outlasts_a_write_to_part_of_it():
+    x = minifw.ones(2, 3, requires_grad=True)
+    y = x.sum(0)
+    y.register_hook(lambda grad: grad / 2)
+    y[0] = 0
+    y.sum().backward()
+    assert x.grad.tolist() == [[0, 0.5, 0.5]] * 2
