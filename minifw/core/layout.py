@@ -148,8 +148,9 @@ class Layout(NamedTuple):
     @_remembered
     def like(self, element: dtypes.dtype | None = None) -> Layout:
         """A dense layout that keeps this one's order of dimensions."""
-        row_major = self.is_contiguous or self.is_expanded
-        return Layout.dense(element or self.dtype, self.shape, None if row_major else self.order)
+        order = common_order(self.shape, [self]) if self.is_expanded else self.order
+        element = element or self.dtype
+        return Layout.dense(element, self.shape, None if self.is_contiguous else order)
 
     def has_format(self, op: str, memory_format: MemoryFormat) -> bool:
         if _checked_format(op, memory_format) is channels_last:

@@ -91,7 +91,7 @@ def scope_for(library, device):
     def dropout_in_torch(x):
         functional.dropout(x)  # for its refusals
         kept = minifw.nn.functional.dropout(minifw.ones(tuple(x.shape)), 0.5)
-        return x * make(torch, values(kept)).to(x.dtype)
+        return (x * make(torch, values(kept)).to(x.dtype)).contiguous()  # as minifw's always is
 
     scope = {"lib": library, "F": functional, "mixed": mixed, "halve_gradient": halve_gradient}
     if library is torch:
