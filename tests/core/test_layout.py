@@ -90,7 +90,7 @@ def test_as_strided_counts_its_offset_from_the_storage(device):
         tail.as_strided((7,), (1,))
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_a_copy_of_an_expanded_tensor_keeps_the_order_of_the_other_dimensions(order):
     found, wanted = (x.ones(3, 4).expand(2, 3, 4).permute(order).clone() for x in (minifw, torch))
     assert found.stride() == wanted.stride()
