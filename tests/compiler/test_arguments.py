@@ -112,7 +112,7 @@ def test_arguments_with_one_history(writes):
             y = f(h, h[0])
             yield y, minifw.autograd.grad(y + h, x, randn(3, 3))
 
-    check(scenario, **({"warns": "shares memory|changes an argument"} if writes else {}))
+    check(scenario, **({"warns": "changes an argument's history"} if writes else {}))
 
 
 @pytest.mark.parametrize("written", range(3))
