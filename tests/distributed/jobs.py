@@ -1,6 +1,7 @@
 """Starting real MPI jobs."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -8,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 SEARCHED = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-MPIEXEC = str(Path(sysconfig.get_path("scripts"), "mpiexec"))
+MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
 PATIENCE = 120  # seconds: only a hang takes this long
 
 
