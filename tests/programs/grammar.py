@@ -115,7 +115,7 @@ LAYERS = [
     "F.rms_norm({a}, [{width}], {gain}, 0.1)",
     "F.group_norm({several}, 1, {per_channel}, {per_channel}, 0.1)",
     # PyTorch's gradient is wrong for a strided weight.
-    "F.batch_norm({a}, None, None, {per_channel}.contiguous(), {per_channel}, True, 0, 1)"
+    "batch_norm({a}, None, None, {per_channel}.contiguous(), {per_channel}, True, 0, 1)"
     ".contiguous()",
     "{a}.softmax({dim})",
     "{a}.log_softmax({dim})",

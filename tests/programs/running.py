@@ -7,6 +7,8 @@ import zlib
 import numpy as np
 import torch
 import torch.utils.checkpoint
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import minifw
 from minifw.utils.checkpoint import checkpoint
@@ -80,6 +82,19 @@ def halve_gradient(x):
     x.register_hook(lambda grad: None if grad is None else grad * 0.5)
 
 
+class AccurateMeans(TorchDispatchMode):
+    """PyTorch's own definition of batch norm. Its kernel drifts as it sums a long batch."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_norm = op is torch.ops.aten.native_batch_norm.default
+        return (decomposition_table[op] if is_norm else op)(*args, **kwargs or {})
+
+
+def batch_norm_in_torch(*arguments):
+    with AccurateMeans():
+        return torch.nn.functional.batch_norm(*arguments)
+
+
 def scope_for(library, device):
     """What a program may name. PyTorch is handed minifw's random numbers."""
     functional = library.nn.functional
@@ -94,6 +109,7 @@ def scope_for(library, device):
         return (x * make(torch, values(kept)).to(x.dtype)).contiguous()  # as minifw's always is
 
     scope = {"lib": library, "F": functional, "mixed": mixed, "halve_gradient": halve_gradient}
+    scope["batch_norm"] = batch_norm_in_torch if library is torch else functional.batch_norm
     if library is torch:
         scope["checkpoint"] = functools.partial(
             torch.utils.checkpoint.checkpoint, use_reentrant=False

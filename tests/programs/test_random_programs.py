@@ -11,6 +11,7 @@ import hypothesis
 
 from tests.programs.grammar import FAMILIES
 from tests.programs.judging import check
+from tests.programs.running import Given, Program
 from tests.programs.writer import SIZES, WIDE_SIZES, programs
 
 QUICK = {"cpu": 80, "simulator": 3, "cuda": 25}  # on CUDA, each program builds its own kernels
@@ -49,3 +50,18 @@ def test_random_programs_agree(device, request):
         assert len(sources) > 0.9 * count and len(templates) > 0.7 * len(grammar)
         assert facts["had a gradient that is not zero"] > 0.7 * count
         assert facts["were replayed"] > 0.6 * count
+
+
+def test_a_constant_channel_gives_its_gain_no_gradient(device):
+    """The judge must find exactly 0 too, which PyTorch's own kernel does not."""
+    givens = [
+        Given("gain", (2,), "float64", history="leaf"),
+        Given("level", (2,), "float64"),
+        Given("up", (6528, 2), "float64"),
+    ]
+    lines = [
+        "y = batch_norm(level.repeat(6528, 1), None, None, gain, None, True, 0, 1)",
+        "return [(y * up).sum()]",
+    ]
+    facts = check(Program(givens, lines, [], "float64"), device)
+    assert "ran to the end" in facts and "had a gradient that is not zero" not in facts
