@@ -13,8 +13,9 @@ from minifw.core import dtypes
 
 Shape: TypeAlias = tuple[int, ...]
 
-# Every op asks these questions, and a program has few distinct layouts.
-_remembered = functools.lru_cache(4096)
+# For cheap questions about layouts, which every op asks. A step has few distinct layouts, and
+# keeping many more would make memory grow with each new shape of batch.
+remembered = functools.lru_cache(1024)
 
 
 class Size(tuple[int, ...]):
@@ -85,7 +86,7 @@ class Layout(NamedTuple):
         return 1 + sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
 
     @property
-    @_remembered
+    @remembered
     def nbytes(self) -> int:
         return self.extent * self.dtype.itemsize
 
@@ -100,7 +101,7 @@ class Layout(NamedTuple):
         return [dim for dim, size in enumerate(self.shape) if size > 1 and self.strides[dim]]
 
     @property
-    @_remembered
+    @remembered
     def is_contiguous(self) -> bool:
         step = 1
         for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
@@ -120,13 +121,13 @@ class Layout(NamedTuple):
         return self.is_contiguous or self.permuted(self.order).is_contiguous
 
     @property
-    @_remembered
+    @remembered
     def is_expanded(self) -> bool:
         pairs = zip(self.shape, self.strides, strict=True)
         return any(size > 1 and stride == 0 for size, stride in pairs)
 
     @property
-    @_remembered
+    @remembered
     def may_overlap(self) -> bool:
         """Whether two indices might name one element."""
         reach = 0
@@ -145,7 +146,7 @@ class Layout(NamedTuple):
             return False, rows if columns == 1 else column_stride
         return None
 
-    @_remembered
+    @remembered
     def like(self, element: dtypes.dtype | None = None) -> Layout:
         """A dense layout that keeps this one's order of dimensions."""
         order = common_order(self.shape, [self]) if self.is_expanded else self.order
@@ -180,7 +181,7 @@ class Layout(NamedTuple):
         strides = tuple(stride if size == wanted else 0 for size, stride, wanted in kept)
         return Layout(self.dtype, shape, (0,) * extra + strides)
 
-    @_remembered
+    @remembered
     def reshaped(self, shape: Shape) -> Layout | None:
         """The same elements in another shape, or None if that takes a copy."""
         if self.is_contiguous:
@@ -206,7 +207,7 @@ def _checked_format(op: str, given: object) -> MemoryFormat:
     return given
 
 
-@_remembered
+@remembered
 def _dense(element: dtypes.dtype, shape: Shape, order: Shape | None) -> Layout:
     strides = [0] * len(shape)
     step = 1

@@ -38,7 +38,7 @@ from minifw.core.tensor_base import TensorBase, allocate, wrap
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
 
-CACHED_PLANS = 8192
+CACHED_PLANS = 4096  # enough for a GPT's forward pass at each of 256 lengths
 Settings = tuple[tuple[str, Any], ...]
 
 
@@ -458,15 +458,19 @@ def change_numerics(**switches: Any) -> None:
 
 def reference_plan(op: Op, signature: Signature) -> Plan:
     fill = op.evaluate(signature)
-    described = signature.inputs + signature.outputs
-    count = len(signature.inputs)
-
-    @np.errstate(all="ignore")  # log(0) and 1/0 are values, not events
-    def launch(arguments: Sequence[Any]) -> None:
-        values = [
-            host_array(argument, kind) if type(kind) is Layout else kind and argument
-            for argument, kind in zip(arguments, described, strict=False)
-        ]
-        fill(values[:count], values[count:])
-
+    launch = functools.partial(_run_reference, fill, signature.inputs, signature.outputs)
     return Plan(launch, library="NumPy")
+
+
+@np.errstate(all="ignore")  # log(0) and 1/0 are values, not events
+def _run_reference(
+    fill: Callable[[list[Any], list[Array]], None],
+    inputs: tuple[Any, ...],
+    outputs: tuple[Any, ...],
+    arguments: Sequence[Any],
+) -> None:
+    values = [
+        host_array(argument, kind) if type(kind) is Layout else kind and argument
+        for argument, kind in zip(arguments, inputs + outputs, strict=False)
+    ]
+    fill(values[: len(inputs)], values[len(inputs) :])

@@ -10,14 +10,13 @@ The ops take q, k, v and the mask as (batch, heads, rows, columns). `attend` bri
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT, Signature
-from minifw.core.layout import Layout, Shape, broadcast_shapes
+from minifw.core.layout import Layout, Shape, broadcast_shapes, remembered
 from minifw.core.modes import autocast_down
 from minifw.core.op import Op, View, describe, edges_of, find_plan
 from minifw.core.state import state
@@ -224,7 +223,7 @@ class AttentionBackward(_AttentionKernel):
 ATTENTION, ATTENTION_BACKWARD, UNPACK = Attention(), AttentionBackward(), Unpack()
 
 
-@functools.lru_cache(4096)
+@remembered
 def _suits_kernels(x: Layout, is_aligned: bool) -> bool:
     """Rows are contiguous and, if tensor cores could take them, start on 16-byte boundaries."""
     *outer, inner = x.strides
@@ -252,7 +251,7 @@ def _in_four_dimensions(x: Tensor, leading: Shape, groups: int) -> Tensor:
     return x if x.shape == shape else x.reshape(shape)
 
 
-@functools.lru_cache(4096)
+@remembered
 def _batch_of(op: str, shared: int, shapes: tuple[Shape, ...]) -> Shape:
     return broadcast_shapes(op, *(shape[:shared] for shape in shapes))
 
@@ -325,7 +324,7 @@ def check_mask(op: str, name: str, mask: Tensor | None, scores: Shape) -> None:
         )
 
 
-@functools.lru_cache(4096)
+@remembered
 def _groups_and_scores(
     op: str, q: Layout, k: Layout, v: Layout, grouped: bool
 ) -> tuple[int, Shape]:

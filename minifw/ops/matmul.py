@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ import numpy as np
 from minifw.core import dtypes
 from minifw.core.backend import Signature
 from minifw.core.dtypes import Array, Number
-from minifw.core.layout import Layout, broadcast_shapes
+from minifw.core.layout import Layout, broadcast_shapes, remembered
 from minifw.core.modes import autocast_down
 from minifw.core.op import Op, describe, edges_of, output_layouts
 from minifw.core.state import state
@@ -108,7 +107,7 @@ def _rows(x: Tensor) -> Tensor:
     return x if len(shape) == 2 else reshaped(x, (math.prod(shape[:-1]), shape[-1]))
 
 
-@functools.lru_cache(4096)
+@remembered
 def _columns_and_rows(a: Layout, b: Layout) -> tuple[Layout | None, Layout | None]:
     """The layouts of `_rows(a).mT` and `_rows(b)`, each unless it takes a copy."""
     first, second = (x.reshaped((math.prod(x.shape[:-1]), x.shape[-1])) for x in (a, b))
@@ -152,7 +151,7 @@ def _complex_product(a: Tensor, b: Tensor) -> Tensor:
     return as_complex(pairs)._as_own()
 
 
-@functools.lru_cache(4096)
+@remembered
 def _is_one_matmul(a: Layout, b: Layout) -> bool:
     suits = _suits_blas(a, as_rows=b.ndim == 2) and _suits_blas(b, as_rows=False)
     return suits and not (a.dtype.is_complex or _gains_from_padding(a, b))
@@ -253,7 +252,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return input.unsqueeze(1) * vec2
 
 
-@functools.lru_cache(4096)
+@remembered
 def _plain_transpose(x: Layout, weight: Layout) -> Layout | None:
     """The weight's transpose, if the weight is row-major and its product with `x` needs no copy."""
     turned = weight.permuted((1, 0))

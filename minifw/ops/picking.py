@@ -6,7 +6,6 @@ other's gradients.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,8 +14,8 @@ import numpy as np
 
 from minifw.core.backend import Signature
 from minifw.core.dtypes import Array
-from minifw.core.layout import Layout, Shape, broadcast_shapes
-from minifw.core.op import CACHED_PLANS, Op
+from minifw.core.layout import Layout, Shape, broadcast_shapes, remembered
+from minifw.core.op import Op
 from minifw.ops.gathering import check_range, summed_as, write_at
 from minifw.ops.variadic import Variadic
 
@@ -36,7 +35,7 @@ def _start(dims: Dims) -> int:
     return dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
 
 
-@functools.lru_cache(CACHED_PLANS)
+@remembered
 def picked(x: Layout, indices: tuple[Layout, ...], dims: Dims) -> Picked:
     try:
         shared = broadcast_shapes("index", *(index.shape for index in indices))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -10,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from minifw.core import dtypes
-from minifw.core.layout import Layout, Shape, as_ints, check_dim
+from minifw.core.layout import Layout, Shape, as_ints, check_dim, remembered
 from minifw.core.op import View
 from minifw.core.state import state
 from minifw.core.tape import Gradients
@@ -264,7 +263,7 @@ def as_strided(
     return window_of(input, layout, offset - input._offset)
 
 
-@functools.lru_cache(4096)
+@remembered
 def _resolved(op: str, old: Shape, shape: Shape) -> Shape:
     """The shape with its -1 worked out."""
     count = math.prod(old)
@@ -362,7 +361,7 @@ def permute(input: Tensor, *given: Any, dims: Sequence[int] = ()) -> Tensor:
     return PERMUTE(input, order=order)
 
 
-@functools.lru_cache(4096)
+@remembered
 def _swapping(ndim: int, dim0: int, dim1: int) -> Shape:
     first, second = (check_dim("transpose", dim, ndim) for dim in (dim0, dim1))
     swapped = {first: second, second: first}
