@@ -242,7 +242,7 @@ class Tensor(OpMethods, TensorBase):
             self._leaf.layout = self._layout
 
     def detach(self) -> Tensor:
-        return self._alias()
+        return self._alias() if self._is_watched else self.data
 
     def detach_(self) -> Self:
         """Forget this tensor's history."""

@@ -37,6 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     add("--standalone", action="store_true", help="accepted for torchrun's sake")
+    add("--nnodes", choices=["1"], help="the same; for more machines, use mpiexec or srun")
+    for name in "master-addr", "master-port":
+        add(f"--{name}", f"--{name.replace('-', '_')}", help=argparse.SUPPRESS)  # MPI needs none
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 

@@ -46,6 +46,7 @@ class Plan(NamedTuple):
     tune: Callable[[Sequence[Any]], None] | None = None
     library: str = ""  # whose code runs, if not a kernel of minifw's
     waits: bool = False  # for the host, so a replay runs it between two graphs
+    call: str = ""  # names a collective that `waits`, unless all ranks capture it together
 
 
 class Launch(NamedTuple):

@@ -27,7 +27,7 @@ from minifw.core.state import process
 
 # How each launcher tells a process the size of its job. An inner launcher comes before an outer.
 SIZE_VARIABLES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
-CALL_BYTES = 160
+CALL_BYTES = 256
 LEAVING = "exiting"
 LONGEST_NAP = 1e-3  # seconds between two looks for the other ranks
 TIME_TO_FORWARD_OUTPUT = 0.5  # seconds: on an abort, a launcher drops what it has not read yet
@@ -60,7 +60,7 @@ class World:
         """Run `exchange` once all ranks have started `call`. `finish` passes on its result."""
 
         def together() -> Any:
-            self._check(self._meet(call))
+            self.agree_on(call)
             return exchange()
 
         self._started.append((self._caller.submit(together), then))
@@ -102,13 +102,14 @@ class World:
             self._unanswered = request, own, calls
         raise RuntimeError(f"{call}: the other ranks did not come within the group's timeout.")
 
-    @staticmethod
-    def _check(calls: list[str]) -> None:
-        for rank, call in enumerate(calls):
-            if call != calls[0]:
+    def agree_on(self, call: str) -> None:
+        """Only for the thread that runs the exchanges."""
+        calls = self._meet(call)
+        for rank, other in enumerate(calls):
+            if other != calls[0]:
                 raise RuntimeError(
                     f"the ranks are out of step: rank 0 is at [{calls[0]}], and rank {rank} is at "
-                    f"[{call}]. All must make the same collective calls, in the same order."
+                    f"[{other}]. All must make the same collective calls, in the same order."
                 )
 
     def abort(self, status: int) -> NoReturn:
@@ -138,7 +139,8 @@ class World:
         """Answer each call that another rank still makes, so that it raises there."""
         if os.getpid() != self._process_id or self.mpi.Is_finalized():
             return
-        if self._unanswered is not None:
+        has_raised = hasattr(sys, "last_value")  # the script may have replaced `excepthook`
+        if has_raised or self._unanswered is not None:
             self.abort(1)
         self.timeout = math.inf  # another rank may well work on alone
         while set(self._meet(LEAVING)) != {LEAVING}:

@@ -15,6 +15,7 @@ from minifw.distributed._collectives import (
     reduce_scatter_tensor,
 )
 from minifw.distributed._group import (
+    ProcessGroup,
     destroy_process_group,
     get_backend,
     get_rank,
@@ -30,6 +31,7 @@ from minifw.distributed._group import (
 from minifw.ops.collectives import Work
 
 __all__ = [
+    "ProcessGroup",
     "ReduceOp",
     "Work",
     "all_gather",

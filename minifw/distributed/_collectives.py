@@ -9,6 +9,7 @@ from typing import Any
 
 from minifw._tensor import Tensor
 from minifw.core.backend import open_backends
+from minifw.core.device import DeviceLike
 from minifw.core.state import interrupt_trace
 from minifw.distributed._group import ProcessGroup, chosen_group
 from minifw.ops import collectives
@@ -40,16 +41,16 @@ def _reduction(name: str, op: ReduceOp, x: Tensor) -> str:
 
 
 def _rank(name: str, rank: int, group: ProcessGroup) -> int:
-    if not 0 <= operator.index(rank) < group.world.size:
-        raise ValueError(f"{name}: there is no rank {rank} among {group.world.size}.")
+    if not 0 <= operator.index(rank) < group._world.size:
+        raise ValueError(f"{name}: there is no rank {rank} among {group._world.size}.")
     return operator.index(rank)
 
 
 def _check_sizes(name: str, whole: Tensor, part: Tensor, group: ProcessGroup) -> None:
-    if whole.numel() != group.world.size * part.numel():
+    if whole.numel() != group._world.size * part.numel():
         raise ValueError(
-            f"{name}: with {group.world.size} ranks, a tensor of {tuple(part.shape)} needs a "
-            f"partner of {group.world.size * part.numel()} elements, not {tuple(whole.shape)}."
+            f"{name}: with {group._world.size} ranks, a tensor of {tuple(part.shape)} needs a "
+            f"partner of {group._world.size * part.numel()} elements, not {tuple(whole.shape)}."
         )
 
 
@@ -75,7 +76,7 @@ def start(
                 target.copy_(values)
         then()
 
-    route = group.may_use_nccl
+    route = group._may_use_nccl
     return collectives.start(sources, packed, unpack, may_use_nccl=route, kind=kind, **settings)
 
 
@@ -107,7 +108,7 @@ def reduce(
 ) -> Work | None:
     """As `all_reduce`, but only rank `dst` gets the result."""
     group, (x,) = chosen_group("reduce", group), _plain("reduce", tensor)
-    is_wanted = _rank("reduce", dst, group) == group.world.rank
+    is_wanted = _rank("reduce", dst, group) == group._world.rank
     return all_reduce(x if is_wanted else x.clone(), op, group, async_op)
 
 
@@ -142,9 +143,9 @@ def all_gather(
     """Fill each tensor of the list with that rank's `tensor`."""
     group = chosen_group("all_gather", group)
     own, *targets = _plain("all_gather", tensor, *tensor_list)
-    if [x.shape for x in targets] != [own.shape] * group.world.size:
+    if [x.shape for x in targets] != [own.shape] * group._world.size:
         raise ValueError(
-            f"all_gather: expected {group.world.size} tensors of {tuple(own.shape)}, "
+            f"all_gather: expected {group._world.size} tensors of {tuple(own.shape)}, "
             f"but got {[tuple(x.shape) for x in targets]}."
         )
     whole = own.new_empty(len(targets), *own.shape)
@@ -174,7 +175,7 @@ def reduce_scatter_tensor(
 def gathered(call: str, value: Any, group: ProcessGroup | None = None) -> list[Any]:
     """Every rank's `value`, by way of the host."""
     interrupt_trace(f"it calls {call}")
-    return chosen_group(call, group).world.gather(call, value)
+    return chosen_group(call, group)._world.gather(call, value)
 
 
 def barrier(group: ProcessGroup | None = None, *, device_ids: Sequence[int] | None = None) -> None:
@@ -188,18 +189,21 @@ def barrier(group: ProcessGroup | None = None, *, device_ids: Sequence[int] | No
 
 def all_gather_object(object_list: list[Any], obj: Any, group: ProcessGroup | None = None) -> None:
     """Fill the list with every rank's `obj`, which is pickled."""
-    size = chosen_group("all_gather_object", group).world.size
+    size = chosen_group("all_gather_object", group)._world.size
     if len(object_list) != size:
         raise ValueError(f"all_gather_object: the list has {len(object_list)} places, not {size}.")
     object_list[:] = gathered("all_gather_object", obj, group)
 
 
 def broadcast_object_list(
-    object_list: list[Any], src: int = 0, group: ProcessGroup | None = None
+    object_list: list[Any],
+    src: int = 0,
+    group: ProcessGroup | None = None,
+    device: DeviceLike | None = None,
 ) -> None:
-    """Give the list the contents that it has on rank `src`, which are pickled."""
+    """Give the list the contents that it has on rank `src`, pickled. `device` changes nothing."""
     name = "broadcast_object_list"
-    is_source = _rank(name, src, group := chosen_group(name, group)) == group.world.rank
+    is_source = _rank(name, src, group := chosen_group(name, group)) == group._world.rank
     lists = gathered(f"{name} from rank {src}", object_list if is_source else None, group)
     if not is_source:
         object_list[:] = lists[src]

@@ -18,14 +18,16 @@ BACKENDS = "nccl", "gloo", "mpi"
 
 @dataclass(frozen=True, eq=False)
 class ProcessGroup:
-    backend: str
-    world: World
+    """The type of `group.WORLD`, which `init_process_group` makes."""
 
-    _unguarded = ("world",)
+    _backend: str
+    _world: World
+
+    _unguarded = ("_world",)
 
     @property
-    def may_use_nccl(self) -> bool:
-        return "nccl" in self.backend
+    def _may_use_nccl(self) -> bool:
+        return "nccl" in self._backend
 
 
 class _Groups:
@@ -81,7 +83,7 @@ def init_process_group(
 
     CPU tensors go through MPI. GPU tensors go through NCCL, or with backend "gloo" or "mpi"
     through the host. MPI finds the others, so `init_method` is not used, and `world_size` and
-    `rank` are only checked. A collective through MPI raises if the others do not come within
+    `rank` are only checked. A collective raises if the others do not come within
     `timeout`, by default 30 minutes. `device_id` becomes the card that plain "cuda" means.
     """
     interrupt_trace("it starts a process group")
@@ -122,16 +124,19 @@ is_gloo_available = is_mpi_available = is_available
 
 
 def is_nccl_available() -> bool:
-    return is_available() and cuda.is_available()
+    """Whether there are MPI, a GPU and the NCCL library."""
+    if not (is_available() and cuda.is_available()):
+        return False
+    return bool(importlib.import_module("cupy.cuda.nccl").available)
 
 
 def get_backend(group: ProcessGroup | None = None) -> str:
-    return chosen_group("get_backend", group).backend
+    return chosen_group("get_backend", group)._backend
 
 
 def get_rank(group: ProcessGroup | None = None) -> int:
-    return chosen_group("get_rank", group).world.rank
+    return chosen_group("get_rank", group)._world.rank
 
 
 def get_world_size(group: ProcessGroup | None = None) -> int:
-    return chosen_group("get_world_size", group).world.size
+    return chosen_group("get_world_size", group)._world.size

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from minifw._tensor import Tensor
-from minifw.core.state import Mode, interrupt_trace, process
+from minifw.core.state import Mode, interrupt_trace, process, state
 from minifw.core.tape import Leaf
 from minifw.distributed._collectives import gathered, start
 from minifw.distributed._group import ProcessGroup
@@ -16,6 +17,10 @@ from minifw.ops import collectives
 from minifw.ops.creation import tensor, zeros_like
 
 Named = dict[str, Tensor]
+AVERAGING = "averaging gradients"
+AVERAGING_WITHOUT_FORWARD = (
+    "a backward with no forward through DistributedDataParallel, which on one rank needs no_sync()"
+)
 
 
 def _in_buckets(tensors: Named, most_bytes: int) -> Iterator[Named]:
@@ -45,13 +50,15 @@ def _described(name: str, x: Tensor) -> str:
 class Replica:
     """This rank's copy of a module. It is the listener of the module's parameters."""
 
+    _unguarded = ("has_run_forward",)
+
     def __init__(
         self, module: Any, ignored: Collection[str], bucket_bytes: int, is_static: bool
     ) -> None:
         self.module, self.ignored = module, frozenset(ignored)
         self.bucket_bytes, self.is_static = bucket_bytes, is_static
-        self.is_on = True
-        self.shared_buffers: frozenset[str] = frozenset()  # rank 0 sends them after each backward
+        self.is_on = self.shares_buffers = True
+        self.has_run_forward = False  # through the wrapper, since the last averaging
         self.never_used: frozenset[str] = frozenset()  # the parameters that a static graph lacks
 
     def _own(self, tensors: Iterable[tuple[str, Tensor]]) -> Named:
@@ -60,8 +67,9 @@ class Replica:
     def parameters(self) -> Named:
         return self._own(self.module.named_parameters())
 
-    def buffers(self) -> Named:
-        return self._own(self.module.named_buffers())
+    def shared_buffers(self) -> Named:
+        """All, changed or not: each rank may change others, and all must send the same."""
+        return self._own(self.module.named_buffers()) if self.shares_buffers else {}
 
     def listen(self) -> None:
         for x in self.parameters().values():
@@ -83,10 +91,24 @@ class Replica:
                         f"Rank 0 has {expected}, where rank {rank} has {found}."
                     )
 
-    def start_broadcast(self, tensors: Named) -> None:
+    def start_broadcast(self, tensors: Named, purpose: str) -> None:
         # Through `.data`, since a backward that is still to come may have saved one of them.
         for bucket in _in_buckets(tensors, self.bucket_bytes):
-            start("broadcast", process.group, [x.data for x in bucket.values()], root=0)
+            targets = [x.data for x in bucket.values()]
+            start("broadcast", process.group, targets, root=0, purpose=purpose)
+
+    def note_forward(self, has_run: bool) -> None:
+        action = functools.partial(setattr, self, "has_run_forward", has_run)
+        if state.tracer is None:
+            action()
+        else:
+            state.tracer.repeat(action, ())
+
+    def before_forward(self) -> None:
+        self.note_forward(True)
+        if self.is_on and process.group is not None and (buffers := self.shared_buffers()):
+            self.start_broadcast(buffers, "sharing the buffers before forward")
+            collectives.finish_all()
 
     def __call__(self) -> Averaging | Silence:
         is_wanted = self.is_on and process.group is not None
@@ -110,6 +132,8 @@ class Averaging:
     def __init__(self, replica: Replica, group: ProcessGroup) -> None:
         collectives.finish_all()  # a backward inside another may meet gradients that are under way
         self._replica, self._group = replica, group
+        # Or one rank's own backward would be averaged with the others' next training step.
+        self._purpose = AVERAGING if replica.has_run_forward else AVERAGING_WITHOUT_FORWARD
         wanted = {
             name: x
             for name, x in reversed(replica.parameters().items())  # as backward reaches them
@@ -135,17 +159,17 @@ class Averaging:
             if not all(has_grad):
                 flags.copy_(tensor(has_grad, device=flags.device))
                 self._in_doubt.append((bucket, grads, flags))
-        tensors, route = [*grads, flags], self._group.may_use_nccl
-        collectives.start(tensors, tensors, may_use_nccl=route, kind="all_reduce", reduce="AVG")
+        tensors, route = [*grads, flags], self._group._may_use_nccl
+        settings: dict[str, Any] = {"kind": "all_reduce", "reduce": "AVG", "purpose": self._purpose}
+        collectives.start(tensors, tensors, may_use_nccl=route, **settings)
 
     def finish(self) -> None:
         replica = self._replica
         while self._waiting:
             self._send(self._waiting.popleft()[0])
-        if replica.shared_buffers:
-            buffers = replica.buffers().items()
-            replica.start_broadcast({n: x for n, x in buffers if n in replica.shared_buffers})
+        replica.start_broadcast(replica.shared_buffers(), "sharing the buffers after backward")
         collectives.finish_all()
+        replica.note_forward(False)
         if replica.never_used:
             self._check_still_unused(replica.parameters())
         for bucket, grads, flags in self._in_doubt:

@@ -34,14 +34,15 @@ def as_sent(signature: Signature) -> tuple[list[Layout], list[Layout], str | Non
     return sources, targets, reduce
 
 
-def _described(signature: Signature) -> str:
+def described(signature: Signature) -> str:
     """What the ranks compare."""
     settings, sources = signature.settings, signature.inputs[1:]
     how = f"from rank {settings['root']}" if "root" in settings else settings.get("reduce", "")
     digest = zlib.crc32(repr([(x.dtype.name, x.numel) for x in sources]).encode())
     tensors = f"{len(sources)} tensors ({digest:08x}), " * (len(sources) > 1)
     count = sum(x.numel for x in sources)
-    return f"{settings['kind']} {how}".strip() + f" of {tensors}{count} x {sources[0].dtype.name}"
+    call = f"{settings['kind']} {how}".strip() + f" of {tensors}{count} x {sources[0].dtype.name}"
+    return f"{settings['purpose']}: {call}" if "purpose" in settings else call
 
 
 @functools.cache
@@ -104,7 +105,7 @@ def _exchange(
 
 
 def plan_start(backend: Backend, signature: Signature) -> Plan:
-    world, call, settings = join(), _described(signature), signature.settings
+    world, call, settings = join(), described(signature), signature.settings
     sources, targets, reduce = as_sent(signature)
     is_in_place = settings["kind"] in ("all_reduce", "broadcast")
     exchange = functools.partial(

@@ -26,11 +26,10 @@ BUCKET_MIB = 25
 class DistributedDataParallel(Module):
     """Starts `module` from rank 0's weights, and averages its gradients in each backward pass.
 
-    Buffers that forward changes take rank 0's values then too. Unused parameters are always
-    allowed. `find_unused_parameters` says that ranks take different paths, so that all buffers
-    are sent. With `static_graph`, parameters that the first step leaves unused are left out from
-    then on. Arguments are moved to the card in `device_ids`. `output_device`, `dim` and
-    `gradient_as_bucket_view` change nothing.
+    Buffers take rank 0's values then too, and before a forward pass in grad mode. Unused
+    parameters are always allowed. With `static_graph`, those that the first step leaves unused are
+    left out from then on. Arguments are moved to the card in `device_ids`. `output_device`, `dim`,
+    `find_unused_parameters` and `gradient_as_bucket_view` change nothing.
     """
 
     module: Module
@@ -52,20 +51,19 @@ class DistributedDataParallel(Module):
     ) -> None:
         super().__init__()
         chosen_group("DistributedDataParallel", process_group)
-        self.module, self.broadcast_buffers = module, broadcast_buffers
+        self.module = module
         self.device_ids = list(device_ids) if device_ids else None
         self._check_device()
         listed = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
         ignored = [name.replace("_orig_mod.", "") for name in listed]
         bucket_bytes = int((BUCKET_MIB if bucket_cap_mb is None else bucket_cap_mb) * 2**20)
         replica = self._replica = Replica(module, ignored, bucket_bytes, static_graph)
-        tensors = replica.parameters() | (replica.buffers() if broadcast_buffers else {})
+        self.broadcast_buffers = broadcast_buffers
+        tensors = replica.parameters() | replica.shared_buffers()
         replica.check_alike(tensors)
         if init_sync:
-            replica.start_broadcast(tensors)
+            replica.start_broadcast(tensors, "sharing the weights")
             finish_all()
-        if broadcast_buffers and find_unused_parameters:
-            replica.shared_buffers = frozenset(replica.buffers())
         self._listen()
 
     def _check_device(self) -> None:
@@ -83,6 +81,15 @@ class DistributedDataParallel(Module):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         self._listen()  # a copy's parameters are new
+
+    @property
+    def broadcast_buffers(self) -> bool:
+        """While it is false, each rank's buffers are its own."""
+        return self._replica.shares_buffers
+
+    @broadcast_buffers.setter
+    def broadcast_buffers(self, wanted: bool) -> None:
+        self._replica.shares_buffers = bool(wanted)
 
     @property
     def require_backward_grad_sync(self) -> bool:
@@ -105,19 +112,9 @@ class DistributedDataParallel(Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.device_ids:
             args, kwargs = _moved((args, kwargs), device(self.device_ids[0]))
-        if not (self.broadcast_buffers and state.grad_enabled):
-            return self.module(*args, **kwargs)
-        # Sending only those that change leaves masks and tables constant, for the compiler.
-        before = self._versions()
-        result = self.module(*args, **kwargs)
-        changed = {name for name, _ in self._versions() - before}
-        if not changed <= self._replica.shared_buffers:
-            self._replica.shared_buffers |= changed
-        return result
-
-    def _versions(self) -> set[tuple[str, Any]]:
-        buffers = self._replica.buffers().items()
-        return {(name, (x._storage, x._storage.writes.total)) for name, x in buffers}
+        if state.grad_enabled:  # without it, one rank may evaluate alone
+            self._replica.before_forward()
+        return self.module(*args, **kwargs)
 
 
 def _moved(tree: Any, where: device) -> Any:

@@ -21,7 +21,8 @@ class StartCollective(Op):
 
     Tensors are dense, and are taken in the order of their memory. `kind` is "all_reduce" (of one
     dtype) or "broadcast", which work in place on any number of tensors, or else "all_gather" or
-    "reduce_scatter". `reduce` names a ReduceOp, and `root` a rank.
+    "reduce_scatter". `reduce` names a ReduceOp, and `root` a rank. The ranks compare these, and
+    the `purpose`, if one is given.
     """
 
     takes_complex = True
@@ -43,7 +44,7 @@ class Work:
         self._finish: Callable[[], None] | None = finish
 
     def wait(self) -> bool:
-        """Finish this and all other collectives. With NCCL, only the GPU waits."""
+        """Finish this and all other collectives. With NCCL, it does not wait for the GPU."""
         if self._finish is not None:
             finish_all()
         return True

@@ -29,7 +29,7 @@ print(*place, sys.argv[1:], model.module.weight.grad.item())
 
 def test_a_script_for_torchrun():
     Path("my script.py").write_text(TORCHRUN_SCRIPT)
-    status, output = launch(2, "my script.py", "-n", "a b")
+    status, output = launch(2, "--nnodes=1", "--master_port", 29500, "my script.py", "-n", "a b")
     assert status == 0
     assert sorted(output.splitlines()) == [f"{x} {x} 2 ['-n', 'a b'] 1.0" for x in range(2)]
 

@@ -189,7 +189,68 @@ def check_buffers(device, rank, size):
         assert_equal(module.own, [rank] * (rank + 1))
         assert not broadcasts or module.table.tolist() == [0, 0]
         if rank == 0:  # it may evaluate alone
-            model.eval()(x[0, 0])
+            with minifw.no_grad():
+                model.eval()(x[0, 0])
+
+
+def check_buffers_that_only_some_ranks_change(device, rank, size):
+    """Each rank uses a norm of its own, and moves a buffer outside forward."""
+
+    class Domains(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(minifw.ones(1))
+            self.norms = nn.ModuleList(nn.BatchNorm1d(1, 1, 1.0, False) for _ in range(size))
+            self.register_buffer("centre", minifw.zeros(1))
+
+        def forward(self, x):
+            return (self.norms[rank](x) * self.gain).sum() + self.centre
+
+    model = DDP(Domains().to(device))
+    for level in 10.0, 20.0:
+        model.module.centre.fill_(level + rank)
+        loss = model(minifw.full((2, 1), level + rank, device=device))
+        loss.backward()
+        assert_equal(loss, [level])
+        means = minifw.cat([norm.running_mean for norm in model.module.norms])
+        assert_equal(means, [level] + [0] * (size - 1))
+
+
+def check_a_backward_on_one_rank_alone(device, rank, size):
+    x = minifw.ones(1, 1, device=device)
+    for wrap in DDP, lambda module: minifw.compile(DDP(module), fullgraph=True):
+        model = wrap(nn.Linear(1, 1).to(device))
+        for _ in range(3):
+            model(x).sum().backward()
+        if rank == 0:
+            with model.no_sync():
+                model.module(x).sum().backward()
+        with raises(RuntimeError, "needs no_sync") if size > 1 else contextlib.nullcontext():
+            (model if rank else model.module)(x).sum().backward()
+        dist.barrier()
+
+
+def check_ranks_that_trace_differently(device, rank, size):
+    """The last rank changes its shape of batch, and once runs eagerly."""
+    model = DDP(nn.Linear(1, 1, bias=False).to(device))
+
+    def step(x):
+        model.zero_grad()
+        model(x).sum().backward()
+
+    compiled = minifw.compile(step, fullgraph=True)
+    for rows in 1, 1, 1, 2, 1, 2, 3, 1, 1:
+        own = rows if rank == size - 1 else 1
+        (step if own == 3 else compiled)(minifw.ones(own, 1, device=device))
+        assert_close(grads_of(model), [minifw.tensor([[(size - 1 + rows) / size]])])
+
+
+def check_a_write_through_data_goes_unseen(device, rank, size):
+    weight = minifw.full((1,), rank + 1.0, device=device, requires_grad=True)
+    loss = (weight * weight).sum()
+    dist.broadcast(weight.data, 0)
+    loss.backward()
+    assert_equal(weight.grad, [2])
 
 
 def check_a_backward_within_backward(device, rank, size):

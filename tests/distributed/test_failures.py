@@ -28,12 +28,20 @@ COLLECTIVE, BUSY = "dist.all_reduce(minifw.ones(3))", "time.sleep(1000)"
     ("starter", "one", "others", "timeout", "cause"),
     [
         (mpiexec, "raise ValueError('no ' + 'data')", BUSY, 1000, "ValueError: no data"),
+        (mpiexec, "sys.excepthook = print; 1 / 0", BUSY, 1000, "division by zero"),
         (mpiexec, "os.kill(os.getpid(), 9)", COLLECTIVE, 1000, "signal 9"),
         (mpiexec, "sys.exit()", COLLECTIVE, 1000, "rank 1 is at [exiting]"),
         (mpiexec, BUSY, COLLECTIVE, 1, "did not come within"),
         (launch, "sys.exit('no ' + 'data')", BUSY, 1000, "no data"),
     ],
-    ids=["raises", "is killed", "leaves", "is stuck", "exits with a message"],
+    ids=[
+        "raises",
+        "logs a fault",
+        "is killed",
+        "leaves",
+        "is stuck",
+        "exits with a message",
+    ],
 )
 def test_the_job_ends_when_a_rank(tmp_path, starter, one, others, timeout, cause):
     script = tmp_path / "script.py"

@@ -114,6 +114,10 @@ class SimulatedRuntime(Runtime):
     def check_fences(self, fences, pattern):
         self.overrun |= any((fence != pattern).any() for fence in fences)
 
+    @property
+    def is_capturing(self):
+        return this_thread.captured is not None
+
     def enqueue(self, work):
         if this_thread.captured is None:
             work()

@@ -1,8 +1,10 @@
 """MPI in the place of CuPy's NCCL binding, with its signatures and its numbers for types.
 
-Calls on the side stream run as late as they may: when that stream is rejoined.
+Calls on the side stream run as late as they may: when that stream is rejoined. It holds the ranks
+to NCCL's rule for graphs: a call is in a graph on all or on none, and from one joint capture.
 """
 
+import itertools
 import os
 import types
 
@@ -43,18 +45,20 @@ class Communicator:
     def __init__(self, size, identifier, rank):
         from mpi4py import MPI
 
-        self.comm = MPI.COMM_WORLD.Dup()
+        self.comm, self.captures = MPI.COMM_WORLD.Dup(), itertools.count()
         assert (size, rank) == (self.comm.size, self.comm.rank)
         assert set(self.comm.allgather(identifier)) == {identifier}
 
     def exchange(self, source, target, count, element, stream, combine):
+        runtime = backend_for("cuda").runtime
+        capture = next(self.captures) if runtime.is_capturing else None
+
         def work():
+            assert set(self.comm.allgather(capture)) == {capture}, "the ranks' graphs differ"
             result = combine(self.comm.allgather(array_at(source, count, element)))
             array_at(target, len(result), element)[...] = result
 
-        backend_for("cuda").runtime.enqueue(
-            lambda: on_side_stream.append(work) if stream else work()
-        )
+        runtime.enqueue(lambda: on_side_stream.append(work) if stream else work())
 
     def allReduce(self, source, target, count, element, operation, stream):
         self.exchange(source, target, count, element, stream, lambda x: reduced(x, operation))

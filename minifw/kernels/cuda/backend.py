@@ -17,6 +17,7 @@ from minifw.core.device import device
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
 from minifw.core.state import process
+from minifw.kernels.cuda.joint_replay import JointReplay
 from minifw.kernels.source import declaration
 
 Launcher: TypeAlias = Callable[[tuple[int, int], int, bytes], None]  # grid, threads, arguments
@@ -75,6 +76,11 @@ class Runtime(ABC):
     def order_before(self, stream: int) -> None:
         """Have another stream wait for what this thread has launched."""
         return
+
+    @property
+    @abstractmethod
+    def is_capturing(self) -> bool:
+        """Whether this thread's launches go into a graph."""
 
     def fork(self) -> int:
         """A stream for work that follows all launches so far, and runs beside later ones."""
@@ -183,9 +189,17 @@ class CudaBackend(Backend):
         for plan, arguments, _ in launches:
             if plan.tune is not None and not process.numerics.deterministic:
                 plan.tune(arguments)
+        if calls := [launch.plan.call for launch in launches if launch.plan.call]:
+            return JointReplay(calls, functools.partial(self._in_graphs, launches))
+        return self._in_graphs(launches, holds_calls=False)
+
+    def _in_graphs(self, launches: Sequence[Launch], holds_calls: bool) -> Callable[[], None]:
+        def stays_outside(launch: Launch) -> bool:
+            return launch.plan.waits and not (holds_calls and launch.plan.call)
+
         parts: list[Callable[[], None]] = []
         first = 0
-        for waits, group in itertools.groupby(launches, lambda launch: launch.plan.waits):
+        for waits, group in itertools.groupby(launches, stays_outside):
             tasks = [
                 Task(
                     functools.partial(plan.launch, given), [i - first for i in after if i >= first]

@@ -14,6 +14,7 @@ from minifw.core.backend import Plan, Signature
 from minifw.core.world import join
 from minifw.kernels import collectives
 from minifw.kernels.cuda.backend import CudaBackend
+from minifw.kernels.cuda.joint_replay import announce
 
 
 def _library() -> Any:
@@ -43,7 +44,7 @@ def _communicator(backend: CudaBackend, may_use_nccl: bool) -> Any:
     communicator = nccl.NcclCommunicator(world.size, identifiers[0], world.rank)
     # Never freed: destroying it would wait for ever for each graph that holds one of its calls.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(communicator))
-    _owner, pointer = runtime.allocate(1)  # the first call makes connections, so is not captured
+    _owner, pointer = runtime.allocate(1)  # a fault in the set-up shows here, and not in a capture
     communicator.allReduce(pointer, pointer, 1, nccl.NCCL_UINT8, nccl.NCCL_MAX, stream)
     backend.synchronize()
     return communicator
@@ -65,8 +66,11 @@ def plan_start(backend: CudaBackend, signature: Signature) -> Plan:
         "all_gather": (communicator.allGather, sources, []),
         "reduce_scatter": (communicator.reduceScatter, targets, [operation]),
     }[settings["kind"]]
+    name = collectives.described(signature)
 
     def launch(arguments: Sequence[Any]) -> None:
+        if not backend.runtime.is_capturing:
+            announce(name)
         stream = backend.runtime.fork()
         nccl.groupStart()  # NCCL joins a group's calls, so no bucket has to be packed
         try:
@@ -76,13 +80,19 @@ def plan_start(backend: CudaBackend, signature: Signature) -> Plan:
         finally:
             nccl.groupEnd()
 
-    return Plan(launch, library="NCCL")
+    return Plan(launch, library="NCCL", waits=True, call=name)
 
 
 def plan_finish(backend: CudaBackend, signature: Signature) -> Plan:
     if _communicator(backend, signature.settings["may_use_nccl"]) is None:
         return collectives.plan_finish(backend, signature)
-    return Plan(lambda arguments: backend.runtime.rejoin(), kernels=0)
+
+    def launch(arguments: Sequence[Any]) -> None:
+        if not backend.runtime.is_capturing:
+            join().finish()
+        backend.runtime.rejoin()
+
+    return Plan(launch, kernels=0, waits=True, call="wait")
 
 
 PLANNERS = {"start_collective": plan_start, "finish_collectives": plan_finish}

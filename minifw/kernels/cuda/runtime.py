@@ -277,6 +277,10 @@ class DriverRuntime(Runtime):
     def _side_stream(self) -> OwnedStream:
         return self.new_stream(priority=-1)  # urgent: other cards may be waiting for its work
 
+    @property
+    def is_capturing(self) -> bool:
+        return _thread.is_capturing
+
     def fork(self) -> int:
         if _thread.is_capturing:  # each task is a branch already
             return self.stream
