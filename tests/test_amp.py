@@ -34,9 +34,9 @@ def gpu_is_found(monkeypatch):
     monkeypatch.setattr(minifw.cuda, "is_available", lambda: True)
 
 
-def train(library, device, name, wrap=lambda function: function):
-    # Four parameters, so that the CPU's kernels take them too.
-    weights = [library.nn.Parameter(make(library, normal(5, seed=i), device)) for i in range(4)]
+def train(library, device, name, wrap=lambda function: function, count=4):
+    """The CPU's kernels take four small parameters, and leave fewer to NumPy."""
+    weights = [library.nn.Parameter(make(library, normal(5, seed=i), device)) for i in range(count)]
     optimizer = OPTIMIZERS[name](library, weights)
     scaler = library.amp.GradScaler(device, init_scale=64.0, growth_interval=2)
 
@@ -65,10 +65,11 @@ def test_overflows_are_skipped_as_in_pytorch(name, device):
     assert [state["scale"] for state in states] == [32, 32, 64, 64, 32, 32, 64]
 
 
+@pytest.mark.parametrize("count", [1, 4])
 @pytest.mark.parametrize("name", ["adamw", "sgd", "rmsprop"])
-def test_a_compiled_step_replays_without_reading_a_value(name, device):
-    weights, states, step = train(minifw, device, name, lambda f: minifw.compile(f, fullgraph=True))
-    expected, expected_states, _ = train(torch, "cpu", name)
+def test_a_compiled_step_replays_without_reading_a_value(name, count, device):
+    weights, states, step = train(minifw, device, name, minifw.compile(fullgraph=True), count)
+    expected, expected_states, _ = train(torch, "cpu", name, count=count)
     assert_close(weights, expected)
     assert states == expected_states
     assert "1 traces, 0 eager calls" in step.explain()

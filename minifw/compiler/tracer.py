@@ -120,7 +120,7 @@ class Tracer:
         if not self._stays_on(next(x for x in outputs if x is not None)._storage.backend):
             return
         reads = list(map(self.place_of, inputs))
-        if isinstance(op, Elementwise):
+        if isinstance(op, Elementwise) and not self._insertion:  # or later nodes name the slot
             self._renew_if_overwritten(outputs[0])
         beside, inserted = self._insertion or (None, [])
         line, phase = (beside.line, beside.phase) if beside else (user_line(), self._phase)

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import minifw
+from minifw.core.op import find_plan
+from minifw.kernels.cpu import CpuBackend
 from tests.compiler.twins import counts
 from tests.oracle import make, values
 
@@ -108,6 +110,24 @@ def test_losses_match_pytorchs(device, kind, half, compiled):
     assert expected[-5:].mean() < expected[:5].mean() * 0.8  # or any update would pass
     np.testing.assert_allclose(actual, expected, rtol=3e-2 if half else 5e-5)
     assert compiled is None or counts(function) == (1, 0)
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """As on a machine with no compiler, where a trace expands every definition."""
+    monkeypatch.setattr(CpuBackend, "planners", {})
+    monkeypatch.setattr(CpuBackend, "can_fuse", lambda self, tensors: False)
+    find_plan.cache_clear()
+    yield
+    find_plan.cache_clear()
+
+
+@pytest.mark.parametrize("compiled", ["step", "model"])
+@pytest.mark.parametrize("kind", ["gpt", "llama"])
+def test_losses_match_pytorchs_without_kernels(kind, compiled, no_kernels):
+    actual, function = train.__wrapped__(minifw, "cpu", kind, compiled=compiled)
+    np.testing.assert_allclose(actual, train(torch, "cpu", kind, half=False)[0], rtol=5e-5)
+    assert counts(function) == (1, 0)
 
 
 @pytest.mark.parametrize("compiled", ["step", "model"])
