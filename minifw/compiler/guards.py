@@ -48,6 +48,10 @@ def size_of(container: Any, _: None) -> int:
     return len(container)
 
 
+def first_keys(mapping: Any, count: int) -> tuple[Any, ...]:
+    return tuple(itertools.islice(mapping, count))
+
+
 class Guard(NamedTuple):
     read: Callable[[Any, Any], Any]
     holder: Any
@@ -90,11 +94,14 @@ class Guards:
         self._sizes = [guard for guard in guards if guard.read is size_of]
         self._containers = [guard.holder for guard in self._sizes]
         self._lengths = [guard.expected for guard in self._sizes]
+        self._orders = [guard for guard in guards if guard.read is first_keys]
+        self._mappings = [guard.holder for guard in self._orders]
+        self._keys = [key for guard in self._orders for key in guard.expected]
         runs = _of_tensors(guards)
         self._tensors: list[Any] = [
             (run, run[0].holder, *(x.expected for x in run)) for run in runs
         ]
-        screened = set(map(id, itertools.chain(self._sizes, *runs)))
+        screened = set(map(id, itertools.chain(self._sizes, self._orders, *runs)))
         by_reader: dict[Any, list[Any]] = {}
         for guard in guards:
             if id(guard) not in screened:
@@ -118,6 +125,8 @@ class Guards:
                 suspects += guards
         if list(map(len, self._containers)) != self._lengths:
             suspects += self._sizes
+        if any(map(operator.is_not, itertools.chain(*self._mappings), self._keys)):
+            suspects += self._orders
         for run, x, storage, layout, offset, edge in self._tensors:
             is_in_place = x._storage is storage and x._layout is layout and x._offset is offset
             if not (is_in_place and x._edge is edge):

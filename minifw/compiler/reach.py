@@ -15,9 +15,11 @@ Framework objects take part through four optional members:
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import io
 import operator
+import os
 import random
 import sys
 import threading
@@ -29,11 +31,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minifw._tensor import Tensor
-from minifw.compiler.guards import ATOMS, Guard, attribute_of, entry_of, size_of
+from minifw.compiler.guards import ATOMS, Guard, attribute_of, entry_of, first_keys, size_of
 from minifw.compiler.names import DYNAMIC_SCOPE, names_in, own_attributes, with_inner_code
 
 LARGEST_GUARDED = 2**14  # elements of an array or a container; guards read them all at every call
 CALLED_BY_THE_FRAMEWORK = ("forward", "backward", "setup_context")
+STANDARD_LIBRARY = os.path.dirname(os.__file__)
 CONSTRUCTORS = ("__init__", "__post_init__")
 TENSOR_FIELDS = ("_storage", "_layout", "_offset", "_edge")
 # What an object of each type passes its calls on to.
@@ -55,7 +58,10 @@ def _is_library(module: object) -> bool:
     if name.startswith(("minifw.models", "minifw.cli")):
         return False
     package = name.partition(".")[0]
-    return package in sys.stdlib_module_names or package in ("minifw", "numpy", "torch")
+    if package in sys.stdlib_module_names:  # unless it is the user's own `code.py` or `trace.py`
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return file is None or file.startswith(STANDARD_LIBRARY)
+    return package in ("minifw", "numpy", "torch")
 
 
 def _array_bytes(array: Any, _: None) -> bytes:
@@ -174,8 +180,7 @@ class Reach:
             self._visit_function(value)
         elif isinstance(value, types.ModuleType):
             if not _is_library(value.__name__):
-                members = vars(value)
-                self._unnamed += (Attribute(entry_of, members, x, path, True) for x in members)
+                self._visit_members(vars(value), path, is_in_module=True)
         elif isinstance(value, type):
             self._visit_class(value)
             self._unvisited += ((getattr(value, name, None), path) for name in CONSTRUCTORS)
@@ -184,7 +189,7 @@ class Reach:
             self._visit_tensor(value, path)
         elif isinstance(value, np.ndarray):
             self._visit_array(value, path)
-        elif isinstance(value, random.SystemRandom | threading.local):
+        elif isinstance(value, random.SystemRandom | threading.local | contextvars.ContextVar):
             self.unguardable.append(f"{path}, whose state is hidden")
         elif _is_random_source(value):
             self._note_random_source(value, path)
@@ -193,6 +198,10 @@ class Reach:
         else:
             self._visit_contents(value, path)
             self._visit_instance(value, path)
+
+    def _visit_members(self, members: Any, path: str, *, is_in_module: bool = False) -> None:
+        self._guard(size_of, members, None, f"the attributes of {path}")
+        self._unnamed += (Attribute(entry_of, members, x, path, is_in_module) for x in [*members])
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code, label = function.__code__, function.__name__
@@ -207,7 +216,7 @@ class Reach:
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._guard(getattr, function, name, f"the defaults of {label}")
-        self._unnamed += (Attribute(entry_of, vars(function), x, label) for x in vars(function))
+        self._visit_members(vars(function), label)
         for part in with_inner_code(code):
             if self._ran is None or part in self._ran:
                 self._visit_code(part, function.__globals__)
@@ -229,7 +238,8 @@ class Reach:
                 continue
             self._classes.add(owner)
             members = vars(owner)
-            for name, member in members.items():
+            self._guard(size_of, members, None, f"the attributes of {owner.__name__}")
+            for name, member in members.copy().items():
                 if not name.startswith("__"):
                     self._unnamed.append(Attribute(entry_of, members, name, owner.__name__))
                 elif isinstance(member, types.FunctionType) and name not in CONSTRUCTORS:
@@ -243,7 +253,7 @@ class Reach:
         self._guard(getattr, tensor._own_leaf(), "listener", f"the parallel wrapper of {path}")
         if tensor._base is not None:
             self.guards.append(Guard(getattr, tensor._base, "_edge", tensor._base._edge, path))
-        self._unnamed += (Attribute(entry_of, vars(tensor), name, path) for name in vars(tensor))
+        self._visit_members(vars(tensor), path)
 
     def _visit_array(self, array: Any, path: str) -> None:
         if array.size <= LARGEST_GUARDED:
@@ -264,6 +274,9 @@ class Reach:
                 self._guard(operator.getitem, value, index, f"{path}[{index}]")
         else:
             read = operator.contains if isinstance(value, set) else entry_of
+            if read is entry_of and (count := len(value)) > 1:
+                order = first_keys(value, count)
+                self.guards.append(Guard(first_keys, value, count, order, f"the order of {path}"))
             for key in list(value):
                 label = repr(key) if isinstance(key, ATOMS) else "..."
                 self._guard(read, value, key, f"{path}[{label}]")
@@ -273,11 +286,13 @@ class Reach:
         kind = type(value)
         self._visit_class(kind)
         for owner in kind.__mro__:
-            slots = (n for n, x in vars(owner).items() if type(x) is types.MemberDescriptorType)
+            members = vars(owner).copy()  # another thread may add to it
+            slots = (n for n, x in members.items() if type(x) is types.MemberDescriptorType)
             self._unnamed += (Attribute(attribute_of, value, name, path) for name in slots)
         attributes = getattr(value, "__dict__", None) if kind.__dictoffset__ else None
         if attributes is None:
             return
+        self.guards.append(Guard(getattr, value, "__class__", kind, f"the class of {path}"))
         self._guard(size_of, attributes, None, f"the attributes of {path}")
         libraries = [own_attributes(x) for x in kind.__mro__ if _is_library(x.__module__)]
         if readers := getattr(kind, "_readers", ()):

@@ -51,6 +51,18 @@ READS = {
         "C.__len__ = lambda s: 3",
     ),
     "new attribute": ("c = types.SimpleNamespace()", "getattr(c, 'k', 2)", "c.k = 3"),
+    "new class attribute": ("class C: pass", "getattr(C, 'k', 2)", "C.k = 3"),
+    "new module attribute": ("c = types.ModuleType('settings')", "getattr(c, 'k', 2)", "c.k = 3"),
+    "new tensor attribute": ("t = minifw.ones(8)", "getattr(t, 'k', 2)", "t.k = 3"),
+    "new function attribute": ("g = lambda: 2", "getattr(g, 'k', g())", "g.k = 3"),
+    "new override": ("class C(nn.Tanh): pass\nm = C()", "m(x)", "C.forward = lambda s, x: x"),
+    "class of an object": ("m = nn.Tanh()", "m(x)", "m.__class__ = nn.Sigmoid"),
+    "order": ("c = {'a': 2, 'b': 3}", "next(iter(c.values()))", "c['a'] = c.pop('a')"),
+    "order of an OrderedDict": (
+        "c = collections.OrderedDict(a=2, b=3)",
+        "next(iter(c.values()))",
+        "c.move_to_end('a')",
+    ),
     "reflection": ("c = types.SimpleNamespace(k1=[2])", "getattr(c, f'k{1}')[0]", "c.k1[0] = 3"),
     "reflected method": (
         "k = 2\nclass C: m1 = lambda s: k\nc = C()",
@@ -94,6 +106,19 @@ def test_a_change_to_what_the_step_reads_is_noticed(setup, read, change):
         yield [step(x) for _ in range(3)]
         exec(change, scope)
         yield [step(x) for _ in range(3)]
+
+    check(scenario, traces=2)
+
+
+def test_a_users_module_may_have_the_name_of_a_standard_one(monkeypatch, tmp_path):
+    def scenario(compile):
+        module = types.ModuleType("trace")
+        module.__file__ = str(tmp_path / "trace.py")
+        monkeypatch.setitem(sys.modules, "trace", module)
+        exec("def step(x): return x * scale", vars(module))
+        step = compile(module.step)
+        for module.scale in (2, 2, 3, 3):
+            yield step(randn(3))
 
     check(scenario, traces=2)
 
@@ -165,6 +190,11 @@ CANNOT_BE_REPLAYED = {
         "import threading; t = threading.local(); t.k = 2",
         "return x * t.k",
         "t, whose",
+    ),
+    "per context": (
+        "import contextvars; c = contextvars.ContextVar('k', default=2)",
+        "return x * c.get()",
+        "c, whose",
     ),
     "new Generator": ("", "return minifw.rand(3, generator=minifw.Generator())", "a Generator"),
     "seeding": ("", "minifw.manual_seed(1); return minifw.rand(3)", "seeds a generator"),
