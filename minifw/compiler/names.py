@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import inspect
 import itertools
 import re
 import sys
@@ -64,14 +65,14 @@ def with_inner_code(code: CodeType) -> Iterator[CodeType]:
 @functools.lru_cache(1024)
 def own_attributes(kind: type) -> frozenset[str]:
     """The attributes that a class declares, or that its methods set on `self`."""
-    methods = (x.__code__ for x in vars(kind).values() if isinstance(x, FunctionType))
+    methods = (x.__code__ for x in vars(kind).copy().values() if isinstance(x, FunctionType))
     program = itertools.chain.from_iterable(map(dis.get_instructions, methods))
     stored = (
         store.argval
         for load, store in itertools.pairwise(program)
         if store.opname == "STORE_ATTR" and load.argrepr.endswith("self")
     )
-    return frozenset((*stored, *getattr(kind, "__annotations__", ())))
+    return frozenset((*stored, *inspect.get_annotations(kind)))
 
 
 class CodeThatRan:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
@@ -144,7 +145,7 @@ class RemovableHandle:
 class Leaf(Record):
     """Where history starts. It holds a tensor's `.grad` but not the tensor, so makes no cycle."""
 
-    __slots__ = ("accumulates", "layout", "listener", "stored_grad")
+    __slots__ = ("_lock", "accumulates", "layout", "listener", "stored_grad")
 
     def __init__(self, layout: Layout) -> None:
         super().__init__((), ())
@@ -152,6 +153,7 @@ class Leaf(Record):
         self.accumulates = True  # False while its tensor is frozen
         self.stored_grad: Tensor | None = None
         self.listener: Callable[[], Audience] | None = None  # called once per backward pass
+        self._lock = threading.Lock()  # two threads' backward passes may both end here
 
     @property
     def grad(self) -> Tensor | None:
@@ -167,15 +169,16 @@ class Leaf(Record):
 
     def accumulate(self, grad: Tensor, is_private: bool = False) -> None:
         """Unless it `is_private`, the same gradient may reach other leaves, or be the caller's."""
-        existing = self.grad
-        if existing is None:
-            layout = self.layout.like()
-            fits = is_private and grad._layout == layout and grad._storage.nbytes == layout.nbytes
-            self.grad = grad._alias() if fits else grad._copied_as(layout)
-        elif state.grad_enabled:
-            self.grad = existing + grad
-        else:
-            existing.add_(grad)
+        with self._lock:
+            existing = self.grad
+            if existing is None:
+                layout = self.layout.like()
+                fits = grad._layout == layout and grad._storage.nbytes == layout.nbytes
+                self.grad = grad._alias() if is_private and fits else grad._copied_as(layout)
+            elif state.grad_enabled:
+                self.grad = existing + grad
+            else:
+                existing.add_(grad)
 
 
 class Audience(Protocol):

@@ -9,6 +9,7 @@ import pytest
 
 import minifw
 from minifw import nn
+from minifw.compiler.names import own_attributes
 from minifw.nn import functional as F
 from minifw.utils.checkpoint import checkpoint
 from tests.compiler.twins import counts, randn
@@ -123,6 +124,26 @@ def test_two_threads_train_as_one_after_the_other(ways, device):
     for found, train in zip(together, trainers(), strict=True):
         for actual, expected in zip(found, train(), strict=True):
             assert_close(actual, expected, exact=True)
+
+
+def test_threads_lose_no_gradient_of_a_shared_weight():
+    weight = minifw.zeros(1 << 16, requires_grad=True)
+
+    def backwards():
+        for _ in range(100):
+            weight.sum().backward()
+
+    side_by_side(*[backwards] * 4)
+    assert weight.grad.unique().tolist() == [400]
+
+
+def test_a_trace_adds_nothing_to_a_class_that_another_may_be_reading():
+    class Plain:
+        pass
+
+    before = set(vars(Plain))
+    own_attributes(Plain)
+    assert set(vars(Plain)) == before
 
 
 def test_two_threads_never_get_the_same_draw():
