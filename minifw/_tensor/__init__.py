@@ -357,6 +357,11 @@ class Tensor(OpMethods, TensorBase):
     __hash__ = object.__hash__  # `==` compares elements, so identity must be asked for
 
     def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
+        result = self._deep_copy_without_grad(memo)
+        result.grad = copy.deepcopy(self.grad, memo)
+        return result
+
+    def _deep_copy_without_grad(self, memo: dict[builtins.int, Any]) -> Self:
         if not self.is_leaf:
             raise RuntimeError("only leaves can be deep-copied. Use .detach().clone().")
         interrupt_trace("it deep-copies a tensor")
@@ -368,7 +373,6 @@ class Tensor(OpMethods, TensorBase):
         result = object.__new__(type(self))
         result._become(wrap(memo[id(source)], self._layout, self._offset))
         result.requires_grad = self.requires_grad
-        result.grad = copy.deepcopy(self.grad, memo)
         vars(result).update(copy.deepcopy(vars(self), memo))
         return result
 

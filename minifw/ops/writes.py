@@ -72,6 +72,11 @@ def is_recorded(op: str, target: Tensor, sources: Sequence[TensorLike]) -> bool:
             f"{op}: a leaf Variable that requires grad, or a view of one, is being used in an "
             "in-place operation. Write under minifw.no_grad(), or use the out-of-place op."
         )
+    if base._edge is not None and target._current_edge() is None:
+        raise RuntimeError(
+            f"{op}: a view was created in no_grad mode and is being modified in place with grad "
+            "mode enabled. Make the view and write to it in the same mode."
+        )
     return any(map(_has_history, (base, *sources)))
 
 

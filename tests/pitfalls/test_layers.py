@@ -1,10 +1,13 @@
 """Empty batches and large means, across the layers that they can touch."""
 
+import copy
+
 import pytest
 
 import minifw
 from minifw import nn
 from minifw.nn import functional as F
+from tests.oracle import assert_same_as_torch
 
 EMPTY_BATCHES = {
     "linear": (lambda: nn.Linear(3, 2), (0, 3)),
@@ -55,3 +58,14 @@ def tracked_variance(x):
 def test_a_large_mean_does_not_cancel(name, device):
     found = DEVIATIONS[name](minifw.tensor([[9999.0, 10_001.0] * 4] * 3, device=device))
     assert found.flatten().tolist() == pytest.approx([1] * found.numel(), abs=1e-4)
+
+
+def test_a_copy_of_a_model_starts_without_gradients(device):
+    def scenario(library, device):
+        layer, x = library.nn.Linear(2, 1, device=device), library.ones(2, device=device)
+        layer(x).backward()
+        twin = copy.deepcopy(layer)
+        twin(x).backward()
+        return [twin.weight.grad]
+
+    assert_same_as_torch(scenario, device)

@@ -58,3 +58,12 @@ def test_a_source_that_overlaps_the_target_is_read_first(name, compile, device):
     step = compile(lambda x: WRITES[name](x, x.t()))
     for _ in range(2):
         assert_close(step(start.to(device, copy=True)), expected)
+
+
+@pytest.mark.parametrize("write", ["v.mul_(3)", "v.relu_()", "v[0] += 1", "v.fill_(1)"])
+def test_a_view_from_no_grad_cannot_drop_its_bases_history(write, device):
+    base = minifw.ones(3, device=device, requires_grad=True) * 2
+    with minifw.no_grad():
+        view = base[:2]
+    with pytest.raises(RuntimeError, match="view was created in no_grad mode"):
+        exec(write, {"v": view})
