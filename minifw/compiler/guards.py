@@ -16,6 +16,8 @@ from minifw.core.dtypes import dtype
 from minifw.core.layout import Layout, Size
 
 MISSING = object()
+TENSOR_FIELDS = ("_storage", "_layout", "_offset", "_edge")
+LEAF_FIELDS = ("hooks", "listener")
 ATOMS = (
     *(type(None), type(...), bool, int, float, complex, str, bytes, range),
     *(np.generic, np.dtype, enum.Enum, PurePath, dtype, device, Size),
@@ -69,20 +71,24 @@ class Guard(NamedTuple):
 
 def _quickened(guard: Guard) -> Guard:
     """The same guard, read by a builtin where one will do: a Python call costs five times more."""
-    if guard.read is entry_of and type(guard.holder) is dict and guard.expected is not MISSING:
-        return guard._replace(read=operator.getitem)
+    if guard.read is entry_of and guard.expected is not MISSING:
+        if type(guard.holder) is dict:
+            return guard._replace(read=operator.getitem)
+        if type(guard.holder).get is dict.get and guard.expected is not None:
+            return guard._replace(read=dict.get)  # indexing would add to a defaultdict
     return guard
 
 
 def _of_tensors(guards: Sequence[Guard]) -> list[list[Guard]]:
-    """For each tensor: the guards on its storage, layout, offset and edge, in that order."""
-    fields = "_storage", "_layout", "_offset", "_edge"
+    """For each tensor: the guards on its fields, and on its leaf's, in that order."""
+    fields = [*TENSOR_FIELDS, *LEAF_FIELDS]
     runs = (guards[i : i + len(fields)] for i, x in enumerate(guards) if x.key is fields[0])
     return [
         list(run)
         for run in runs
-        if [(x.read, id(x.holder), x.key) for x in run]
-        == [(getattr, id(run[0].holder), field) for field in fields]
+        if [(x.read, x.key) for x in run] == [(getattr, field) for field in fields]
+        and [x.holder is run[0].holder for x in run] == [x in TENSOR_FIELDS for x in fields]
+        and run[-1].holder is run[-2].holder
     ]
 
 
@@ -92,14 +98,15 @@ class Guards:
     def __init__(self, guards: Sequence[Guard]) -> None:
         self._guards = list(guards)
         self._sizes = [guard for guard in guards if guard.read is size_of]
-        self._containers = [guard.holder for guard in self._sizes]
-        self._lengths = [guard.expected for guard in self._sizes]
+        self._empty = [guard.holder for guard in self._sizes if not guard.expected]
+        self._containers = [guard.holder for guard in self._sizes if guard.expected]
+        self._lengths = [guard.expected for guard in self._sizes if guard.expected]
         self._orders = [guard for guard in guards if guard.read is first_keys]
         self._mappings = [guard.holder for guard in self._orders]
         self._keys = [key for guard in self._orders for key in guard.expected]
         runs = _of_tensors(guards)
         self._tensors: list[Any] = [
-            (run, run[0].holder, *(x.expected for x in run)) for run in runs
+            (run, run[0].holder, run[-1].holder, *(x.expected for x in run)) for run in runs
         ]
         screened = set(map(id, itertools.chain(self._sizes, self._orders, *runs)))
         by_reader: dict[Any, list[Any]] = {}
@@ -123,12 +130,13 @@ class Guards:
                 suspects += itertools.compress(guards, differs)
             except LookupError:
                 suspects += guards
-        if list(map(len, self._containers)) != self._lengths:
+        if any(self._empty) or list(map(len, self._containers)) != self._lengths:
             suspects += self._sizes
         if any(map(operator.is_not, itertools.chain(*self._mappings), self._keys)):
             suspects += self._orders
-        for run, x, storage, layout, offset, edge in self._tensors:
+        for run, x, leaf, storage, layout, offset, edge, hooks, listener in self._tensors:
             is_in_place = x._storage is storage and x._layout is layout and x._offset is offset
-            if not (is_in_place and x._edge is edge):
+            has_same_history = x._edge is edge and leaf.hooks is hooks and leaf.listener is listener
+            if not (is_in_place and has_same_history):
                 suspects += run
         return next((guard.path for guard in suspects if not guard.holds()), None)

@@ -116,8 +116,9 @@ class Program:
 
     def storage(self, slot: Slot) -> Storage:
         """The latest run's memory for a slot. While it is held, later runs use other memory."""
-        owner, pointer = self._homes[slot][0].owner, self.address(slot) - slot.first_byte
-        return Storage(slot.backend, slot.first_byte + slot.nbytes, owner, pointer)
+        (buffer, start), before = self._homes[slot], slot.first_byte
+        pointer = buffer.pointer + start - before
+        return Storage(slot.backend, before + slot.nbytes, buffer.owner, pointer)
 
     def run(self, arguments: Mapping[Slot, Tensor], outside: list[int]) -> None:
         """Run on these arguments, with `self.outside` at these addresses."""

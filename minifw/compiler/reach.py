@@ -31,14 +31,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minifw._tensor import Tensor
-from minifw.compiler.guards import ATOMS, Guard, attribute_of, entry_of, first_keys, size_of
+from minifw.compiler.guards import (
+    ATOMS,
+    TENSOR_FIELDS,
+    Guard,
+    attribute_of,
+    entry_of,
+    first_keys,
+    size_of,
+)
 from minifw.compiler.names import DYNAMIC_SCOPE, names_in, own_attributes, with_inner_code
 
 LARGEST_GUARDED = 2**14  # elements of an array or a container; guards read them all at every call
 CALLED_BY_THE_FRAMEWORK = ("forward", "backward", "setup_context")
 STANDARD_LIBRARY = os.path.dirname(os.__file__)
 CONSTRUCTORS = ("__init__", "__post_init__")
-TENSOR_FIELDS = ("_storage", "_layout", "_offset", "_edge")
 # What an object of each type passes its calls on to.
 WRAPPED: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
