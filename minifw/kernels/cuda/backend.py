@@ -78,9 +78,9 @@ class Runtime(ABC):
         return
 
     @property
-    @abstractmethod
     def is_capturing(self) -> bool:
         """Whether this thread's launches go into a graph."""
+        return False
 
     def fork(self) -> int:
         """A stream for work that follows all launches so far, and runs beside later ones."""
