@@ -70,6 +70,7 @@ def main():
     parser.add_argument("--device", default=accelerator)
     parser.add_argument("--init", default="init.pt", help="first weights; written if it is missing")
     args = parser.parse_args()
+    torch.manual_seed(0)
     device = torch.device(args.device)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
 

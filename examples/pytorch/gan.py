@@ -60,6 +60,7 @@ parser.add_argument("--steps", type=int, default=300)
 parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
 parser.add_argument("--init", default="init.pt", help="first weights; written if it is missing")
 args = parser.parse_args()
+torch.manual_seed(0)
 cudnn.benchmark, cudnn.allow_tf32 = True, False
 device, rng = torch.device(args.device), np.random.default_rng(0)
 

@@ -100,6 +100,7 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--init", default="init.pt", help="first weights; written if it is missing")
     args = parser.parse_args()
+    torch.manual_seed(0)
 
     if not os.path.exists(args.init):
         torch.save(Llama().state_dict(), args.init)

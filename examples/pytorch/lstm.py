@@ -47,6 +47,7 @@ parser.add_argument("--dropout", type=float, default=0.0)
 parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 parser.add_argument("--init", default="init.pt", help="first weights; written if it is missing")
 args = parser.parse_args()
+torch.manual_seed(0)
 if torch.backends.mps.is_available():
     print("Apple's GPU can be used with --device mps")
 torch.backends.cudnn.allow_tf32 = False
