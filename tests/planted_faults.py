@@ -124,6 +124,8 @@ def verdict(tree, fault):
 
 def main(words):
     faults = [x for x in FAULTS if not words or any(word in x.file for word in words)]
+    if not faults:
+        sys.exit(f"No fault is in a file with such a name.\n\n{__doc__}")
     with tempfile.TemporaryDirectory() as folder:
         tree = Path(folder)
         for part in ("minifw", "tests"):
