@@ -91,8 +91,11 @@ class Run:
     @classmethod
     def latest(cls, name: str) -> Run:
         for _, folder in sorted(_numbered(name).items(), reverse=True):
-            if cls(folder).description.exists():
-                return cls(folder)
+            if not (run := cls(folder)).description.exists():
+                continue
+            # runs/notes-2 may be the first run of notes-2.txt, and not the second of notes.txt.
+            if folder.name == name or folder.name != Path(run.read_description().text_name).stem:
+                return run
         raise UserError(f"there is no run {RUNS / name} to resume; name one with --out.")
 
     def check_unused(self) -> None:

@@ -98,6 +98,13 @@ def test_an_earlier_run_is_never_overwritten(train):
     assert contents("runs/my text") == before
 
 
+def test_resuming_passes_over_the_run_of_a_file_with_a_numbered_name(train, command, miniature):
+    Path("my text-2.txt").write_text("another text, long enough to learn from\n" * 30)
+    assert train().status == 0
+    assert "runs/my text-2" in command("train", "my text-2.txt", *miniature[2:], "--steps", 2).out
+    assert "step 6 of 8 steps, in runs/my text" in train("--resume", "--steps", 8).out
+
+
 @pytest.mark.parametrize(
     ("content", "flags", "cause"),
     [
