@@ -71,12 +71,16 @@ def cuda(request):
 def pad_small_products(monkeypatch):
     """Call it to have products of any size padded."""
 
+    def forget():
+        matmul._is_one_matmul.cache_clear()
+        matmul._plain_transpose.cache_clear()
+
     def start():
         monkeypatch.setattr(matmul, "SMALLEST_PADDED_PRODUCT", 0)
-        matmul._is_one_matmul.cache_clear()
+        forget()
 
     yield start
-    matmul._is_one_matmul.cache_clear()
+    forget()
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from minifw.compiler.places import Origin, Place, Slot
 from minifw.compiler.program import Program
 from minifw.compiler.trees import Structure, unflatten
 from minifw.core.backend import ALIGNMENT
-from minifw.core.storage import BorrowedStorage, Storage, new_storage, overlap_unseen
+from minifw.core.storage import BorrowedStorage, Storage, overlap_unseen
 from minifw.core.tape import Leaf
 from minifw.core.tensor_base import wrap
 
@@ -183,7 +183,7 @@ class Recording:
             return wrap(storages[slot], layout, offset)
 
         def copied(slot: Slot) -> Storage:
-            storage = new_storage(slot.backend, slot.nbytes)
+            storage = Storage(slot.backend, slot.nbytes, *slot.backend.allocate(slot.nbytes))
             slot.backend.copy(storage.pointer, program.address(slot), slot.nbytes)
             return storage
 

@@ -20,8 +20,10 @@ def _count_consumers(roots: Iterable[Edge], stop: Collection[Record]) -> dict[Re
     unvisited = list(counts)
     while unvisited:
         record = unvisited.pop()
-        for earlier, _ in () if record in stop else filter(None, record.edges):
-            if earlier in counts:
+        for edge in () if record in stop else record.edges:
+            if edge is None:
+                continue
+            if (earlier := edge[0]) in counts:
                 counts[earlier] += 1
             else:
                 counts[earlier] = 1
@@ -153,19 +155,18 @@ def run_backward(
         if targets is not None:
             collect(record, grads, targets)
             needs = [x is not None and (x[0] in useful or x in targets) for x in record.edges]
-        elif isinstance(record, Leaf):
+        elif type(record) is Leaf:
             if grads[0] is not None and record.accumulates:
                 accumulation.add(record, grads[0], record in private and not record.hooks)
             return
         else:
-            needs = list(map(bool, record.edges))
+            needs = [x is not None for x in record.edges]
         if record in stop or True not in needs:
             return
         results = (_checked_backward if checks else type(record).backward)(record, grads, needs)
-        for need, edge, layout, result in zip(
-            needs, record.edges, record.layouts, results, strict=True
-        ):
-            if need and edge is not None and result is not None:
+        for index, edge in enumerate(record.edges):
+            if edge is not None and needs[index] and (result := results[index]) is not None:
+                layout = record.layouts[index]
                 grad = result if result._layout is layout else _fit(result, layout)
                 if may_hand_over and type(edge[0]) is Leaf:
                     is_new = edge[0] in pending or grad._storage is not result._storage
@@ -184,9 +185,10 @@ def run_backward(
             record = heapq.heappop(ready)[-1]
             if record in pending:
                 run(record, pending.pop(record))
-            for earlier, _ in () if record in stop else filter(None, record.edges):
-                waiting[earlier] -= 1
-                if waiting[earlier] == 0:
-                    heapq.heappush(ready, _queued(earlier))
+            for source in () if record in stop else record.edges:
+                if source is not None:
+                    left = waiting[source[0]] = waiting[source[0]] - 1
+                    if left == 0:
+                        heapq.heappush(ready, _queued(source[0]))
         accumulation.finish()
     return found

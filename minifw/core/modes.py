@@ -109,6 +109,6 @@ def autocast_up_dtype(tensor: Tensor, *, on_cpu: bool = False) -> dtypes.dtype:
 
 
 def autocast_up(tensor: MaybeTensor, *, on_cpu: bool = False) -> MaybeTensor | Tensor:
-    if state.autocast and tensor is not None and tensor.dtype in dtypes.HALVES:
+    if state.autocast and tensor is not None and tensor._layout.dtype in dtypes.HALVES:
         return tensor.to(autocast_up_dtype(tensor, on_cpu=on_cpu))
     return tensor

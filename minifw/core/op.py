@@ -162,7 +162,7 @@ class Op:
     def _launch(
         self, backend: Backend, plan: Plan, inputs: Sequence[Any], arguments: list[Any]
     ) -> None:
-        _owner, workspace = backend.allocate(plan.workspace) if plan.workspace else (None, 0)
+        _owner, workspace = backend._workspace(plan.workspace) if plan.workspace else (None, 0)
         arguments.append(workspace)
         if process.observer is None:
             plan.launch(arguments)
@@ -242,7 +242,8 @@ class Op:
         outputs: Sequence[Any],
         settings: Mapping[str, Any],
     ) -> Record | None:
-        needs, saves_inputs, saves_outputs, statistics = _demands(self, tuple(map(bool, edges)))
+        have_history = tuple([edge is not None for edge in edges])
+        needs, saves_inputs, saves_outputs, statistics = _demands(self, have_history)
         if True not in needs:
             return None
         if self.joint_rule is None and len(self.rules) < len(edges):
@@ -344,13 +345,18 @@ class OpRecord(Record):
         if self.op.joint_rule is not None:
             results = tuple(self.op.joint_rule(values))
             return results + (None,) * (len(needs) - len(results))
+        if len(needs) == 1:  # every view, and most elementwise ops
+            return [self.op.rules[0](values) if needs[0] else None]
         return [self.op.rules[index](values) if need else None for index, need in enumerate(needs)]
 
     def has_made(self, result: Tensor, grads: Gradients, results: Gradients) -> bool:
         """A rule keeps nothing, so its result is new unless it is what the rule was given."""
-        held = [x._storage for x in (*grads, *results) if x is not None]
-        held += [saved.storage for saved in self.saved_tensors()]
-        return held.count(result._storage) == 1
+        storage, holders = result._storage, 0
+        for x in (*grads, *results):
+            holders += x is not None and x._storage is storage
+        for value in (self.saved or {}).values():
+            holders += type(value) is Saved and value.storage is storage
+        return holders == 1
 
 
 class Demands(NamedTuple):
@@ -392,7 +398,10 @@ def _has_aligned_rows(layout: Layout) -> bool:
 
 def edges_of(inputs: Sequence[Any]) -> list[Edge | None] | None:
     """The history of each input, or None if none has any."""
-    edges = [value._current_edge() if isinstance(value, TensorBase) else None for value in inputs]
+    edges = [
+        (x._edge if x._base is None else x._current_edge()) if isinstance(x, TensorBase) else None
+        for x in inputs
+    ]
     return edges if any(edges) else None
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from minifw.core.backend import Backend
 from minifw.core.dtypes import Array
 from minifw.core.layout import Layout
-from minifw.core.state import state
 
 
 class Writes:
@@ -58,13 +57,6 @@ def overlap_unseen(written: Collection[Storage], others: Collection[Storage]) ->
         for one in written
         for other in (others if type(one) is BorrowedStorage else borrowed)
     )
-
-
-def new_storage(backend: Backend, nbytes: int) -> Storage:
-    if state.tracer is not None:
-        return state.tracer.new_storage(backend, nbytes)
-    owner, pointer = backend.allocate(nbytes)
-    return Storage(backend, nbytes, owner, pointer)
 
 
 # Kernels get addresses. One buffer over the whole address space turns an address into an array

@@ -42,7 +42,7 @@ class Saved:
         return self.storage.writes.watched != self.version and self.layout.numel > 0
 
     def unpack(self, record: Record) -> Tensor:
-        if self.is_stale:
+        if self.storage.writes.watched != self.version and self.is_stale:
             raise RuntimeError(
                 f"backward of {record.name()}: a tensor of shape {self.layout.shape} that it needs "
                 "has been modified by an inplace operation since the forward pass. "
@@ -97,17 +97,20 @@ class Record:
                 f"backward of {self.name()}: trying to backward through the graph a second time, "
                 "but its saved tensors were freed. Pass retain_graph=True to the first call."
             )
-        return {
-            name: value.unpack(self) if type(value) is Saved else value
-            for name, value in self.saved.items()
-        }
+        values = self.saved.copy()
+        for name, value in self.saved.items():
+            if type(value) is Saved:
+                values[name] = value.unpack(self)
+        return values
 
     def saved_tensors(self) -> list[Saved]:
         return [value for value in (self.saved or {}).values() if type(value) is Saved]
 
     def release(self) -> None:
-        if self.saved and Saved in map(type, self.saved.values()):
-            self.saved = None
+        for value in self.saved.values() if self.saved else ():
+            if type(value) is Saved:
+                self.saved = None
+                return
 
     @property
     def next_functions(self) -> tuple[tuple[Record | None, int], ...]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from minifw.core.backend import Backend
 from minifw.core.layout import Layout
 from minifw.core.state import state
-from minifw.core.storage import Storage, new_storage
+from minifw.core.storage import Storage
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor
@@ -45,8 +45,9 @@ class TensorBase:
         return not (self if self._base is None else self._base)._unwatched
 
     def _count_write(self) -> None:
-        self._storage.writes.total += 1
-        self._storage.writes.watched += self._is_watched
+        writes = self._storage.writes
+        writes.total += 1
+        writes.watched += self._is_watched
 
     def _current_edge(self) -> Edge | None:
         """A view's history is rebuilt on first use after a write has changed its base's."""
@@ -81,4 +82,8 @@ def wrap(storage: Storage, layout: Layout, offset: int = 0, edge: Edge | None = 
 
 
 def allocate(backend: Backend, layout: Layout) -> Tensor:
-    return wrap(new_storage(backend, layout.nbytes), layout)
+    nbytes = layout.nbytes
+    if state.tracer is not None:
+        return wrap(state.tracer.new_storage(backend, nbytes), layout)
+    owner, pointer = backend.allocate(nbytes)
+    return wrap(Storage(backend, nbytes, owner, pointer), layout)

@@ -44,7 +44,7 @@ def dropout_draw(op: str, x: Tensor, p: float, training: bool) -> tuple[Any, Any
 
 
 def wanted_types(layouts: Sequence[Any], needs: Sequence[bool], *inputs: int) -> Wanted:
-    return tuple(layouts[index].dtype if needs[index] else None for index in inputs)
+    return tuple([layouts[index].dtype if needs[index] else None for index in inputs])
 
 
 def check_row_operands(op: str, x: Tensor, residual: Tensor | None, **vectors: Any) -> None:
@@ -182,7 +182,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     key, call, p = dropout_draw("dropout", input, p, training)
     if key is None:
         return input
-    check_row_operands("dropout", input, None)
+    check_floating("dropout", x=input)
     result = DROPOUT(input.contiguous(), None, None, key, call, act=None, p=p)
     return input.copy_(result) if inplace else result
 

@@ -13,9 +13,9 @@ from minifw.core.backend import Signature
 from minifw.core.dtypes import Array, Number
 from minifw.core.layout import Layout, broadcast_shapes, remembered
 from minifw.core.modes import autocast_down
-from minifw.core.op import Op, describe, edges_of, output_layouts
+from minifw.core.op import Op, describe, edges_of
 from minifw.core.state import state
-from minifw.core.tensor_base import allocate, wrap
+from minifw.core.tensor_base import wrap
 from minifw.ops.joining import stack
 from minifw.ops.padding import pad
 from minifw.ops.views import as_complex, reshaped, view_as_real
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 ROW_MULTIPLE = 8  # halves in 16 bytes
 SMALLEST_PADDED_PRODUCT = 2**28  # multiplications; below this, the copies cost more than they save
+EAGER_PADDING_COST = 16  # times that: outside a trace, the host must also run twenty more ops
 
 
 class Matmul(Op):
@@ -74,6 +75,17 @@ class Matmul(Op):
         return grad
 
 
+class WideMatmul(Matmul):
+    """A product of halves, left in the float32 that it was summed in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.name = self.kernel = "matmul"
+
+    def infer(self, a: Layout, b: Layout, bias: Layout | None) -> Layout:
+        return super().infer(a, b, bias).like(dtypes.float32)
+
+
 class Linear(Op):
     """The history of an eager `linear`: one record for its casts, its transpose and its product.
 
@@ -99,7 +111,7 @@ class Linear(Op):
         return grad
 
 
-MATMUL, LINEAR = Matmul(), Linear()
+MATMUL, WIDE_MATMUL, LINEAR = Matmul(), WideMatmul(), Linear()
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -125,12 +137,12 @@ def _suits_blas(x: Layout, *, as_rows: bool) -> bool:
     return folded is not None and folded.matrix_order() is not None
 
 
-def _gains_from_padding(a: Layout, b: Layout) -> bool:
+def _gains_from_padding(a: Layout, b: Layout, is_eager: bool) -> bool:
     *batch, inner, columns = b.shape
     runs_along_inner = 1 in (a.strides[-1], b.strides[-2])  # in a weight's gradient, no row does
     is_odd = bool(columns % ROW_MULTIPLE or (runs_along_inner and inner % ROW_MULTIPLE))
-    is_large = a.numel * columns >= SMALLEST_PADDED_PRODUCT
-    return a.dtype in dtypes.HALVES and is_odd and is_large and not batch
+    smallest = SMALLEST_PADDED_PRODUCT * (EAGER_PADDING_COST if is_eager else 1)
+    return a.dtype in dtypes.HALVES and is_odd and a.numel * columns >= smallest and not batch
 
 
 def _padded_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
@@ -152,9 +164,9 @@ def _complex_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 @remembered
-def _is_one_matmul(a: Layout, b: Layout) -> bool:
+def _is_one_matmul(a: Layout, b: Layout, is_eager: bool) -> bool:
     suits = _suits_blas(a, as_rows=b.ndim == 2) and _suits_blas(b, as_rows=False)
-    return suits and not (a.dtype.is_complex or _gains_from_padding(a, b))
+    return suits and not (a.dtype.is_complex or _gains_from_padding(a, b, is_eager))
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None, *, widens: bool = False) -> Tensor:
@@ -162,16 +174,16 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, *, widens: bool = 
 
     With `widens`, a product of halves may stay in the float32 that it was summed in.
     """
-    if not _is_one_matmul(a._layout, b._layout):
+    is_eager = state.tracer is None
+    if not _is_one_matmul(a._layout, b._layout, is_eager):
         if a.dtype.is_complex:
             return _complex_product(a, b) if bias is None else _complex_product(a, b) + bias
-        if _gains_from_padding(a._layout, b._layout):
+        if _gains_from_padding(a._layout, b._layout, is_eager):
             return _padded_product(a, b, bias)
         a = a if _suits_blas(a._layout, as_rows=b.ndim == 2) else a.contiguous()
         b = b if _suits_blas(b._layout, as_rows=False) else b.contiguous()
     if widens and bias is None and not state.grad_enabled:
-        (usual,) = output_layouts(MATMUL, (a._layout, b._layout, None))
-        return MATMUL(a, b, None, out=allocate(a._storage.backend, usual.like(dtypes.float32)))
+        return WIDE_MATMUL(a, b, None)
     return MATMUL(a, b, None if bias is None else bias.contiguous())
 
 
@@ -256,7 +268,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 def _plain_transpose(x: Layout, weight: Layout) -> Layout | None:
     """The weight's transpose, if the weight is row-major and its product with `x` needs no copy."""
     turned = weight.permuted((1, 0))
-    return turned if weight.is_contiguous and _is_one_matmul(x, turned) else None
+    return turned if weight.is_contiguous and _is_one_matmul(x, turned, True) else None
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -23,7 +23,7 @@ from minifw.core.op import Op
 from minifw.core.state import state
 from minifw.core.tape import Edge, Gradients, Record
 from minifw.ops.activations import RELU
-from minifw.ops.checks import as_number
+from minifw.ops.checks import as_number, check_floating
 from minifw.ops.comparison import where
 from minifw.ops.dropout import (
     Wanted,
@@ -281,7 +281,7 @@ def _norm_over(
     if len(shape) > 1:
         x = x.reshape(*x.shape[: -len(shape)], math.prod(shape))
         weight, bias = (None if t is None else t.flatten() for t in (weight, bias))
-    check_row_operands(op, x, None, weight=weight, bias=bias)
+    check_floating(op, x=x, weight=weight, bias=bias)
     result = NORM(*packed(x, weight, bias), eps=as_number(op, "eps", eps), rms=op == "rms_norm")
     return result.view(input.shape)._as_own() if len(shape) > 1 else result
 

@@ -28,6 +28,11 @@ def _replaced(values: Shape, dim: int, value: int) -> Shape:
     return (*values[:dim], value, *values[dim + 1 :])
 
 
+@remembered
+def _undoing(order: Shape) -> Shape:
+    return tuple(map(order.index, range(len(order))))
+
+
 class Reshape(View):
     def infer(self, x: Layout, *, shape: Shape) -> Placement:
         layout = x.reshaped(shape)
@@ -47,7 +52,7 @@ class Permute(View):
         return [(x.permuted(order), 0)]
 
     def grad_x(self, grad: Tensor, order: Shape) -> Tensor:
-        return PERMUTE(grad, order=tuple(map(order.index, range(len(order)))))
+        return PERMUTE(grad, order=_undoing(order))
 
 
 class Expand(View):
@@ -452,17 +457,21 @@ def select(input: Tensor, dim: int, index: SupportsIndex) -> Tensor:
     return squeeze(SLICE(input, dim=dim, start=position % size, length=1, step=1), dim)
 
 
+@remembered
+def _in_steps(size: int, step: int) -> Shape:
+    starts = range(0, size, step) if step > 0 else ()
+    return tuple(min(step, size - start) for start in starts) or (0,)
+
+
 @aliases(split_size="split_size_or_sections", axis="dim")
 def split(
     tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
 ) -> tuple[Tensor, ...]:
     dim, size = size_along("split", tensor, dim)
-    if isinstance(split_size_or_sections, Sequence):
+    if type(split_size_or_sections) is not int and isinstance(split_size_or_sections, Sequence):
         sizes = as_ints(split_size_or_sections)
     else:
-        step = operator.index(split_size_or_sections)
-        starts = range(0, size, step) if step > 0 else ()
-        sizes = tuple(min(step, size - start) for start in starts) or (0,)
+        sizes = _in_steps(size, operator.index(split_size_or_sections))
     if sum(sizes) != size or min(sizes, default=0) < 0:
         raise RuntimeError(
             f"split: {split_size_or_sections} does not divide up size {size} of dimension {dim}."

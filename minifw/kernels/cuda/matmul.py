@@ -118,21 +118,20 @@ class Product:
         if found.value == 0:
             raise RuntimeError(f"matmul: cuBLASLt has no algorithm for {self.key}.")
         self.count = found.value
+        # A suggestion begins with its algorithm, so its address serves as the algorithm's.
+        first, size = self.suggestions.ptr, lt.matmul_heuristic_result_dtype.itemsize
+        self.algorithms = range(first, first + self.count * size, size)
         self.workspace = int(max(self.suggestions.workspace_size[: self.count]))
 
     def launch(self, arguments: Sequence[Any]) -> None:
         a, b, bias, out, workspace = arguments
-        # A suggestion begins with its algorithm, so its address serves as the algorithm's.
-        algorithm = (
-            self.suggestions.ptr + self.choice * self.lt.matmul_heuristic_result_dtype.itemsize
-        )
+        beta, addend = (self.one, bias) if self.adds else (self.zero, out)
         with self.lock:
             if self.biased:
                 self.configure(self.lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_void_p(bias))
             self.lt.matmul(
-                *(self.handle, self.descriptor, self.one, b, self.b, a, self.a),
-                *((self.one, bias) if self.adds else (self.zero, out)),
-                *(self.out, out, self.out, algorithm, workspace, self.workspace),
+                *(self.handle, self.descriptor, self.one, b, self.b, a, self.a, beta, addend),
+                *(self.out, out, self.out, self.algorithms[self.choice], workspace, self.workspace),
                 self.runtime.stream,
             )
 

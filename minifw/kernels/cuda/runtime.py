@@ -27,6 +27,7 @@ from minifw.kernels.cuda.nvrtc import compile_cubin
 from minifw.kernels.cuda.probe import Gpu
 
 ARGUMENT_BYTES = 4096  # the most that every supported card takes
+LARGEST_KEPT_WORKSPACE = 32 << 20  # cuBLASLt's
 
 
 class _PerThread(threading.local):
@@ -35,6 +36,7 @@ class _PerThread(threading.local):
         self.stream = 0  # the default one, except in a user's block or a capture
         self.streams: dict[Runtime | None, int] = {}  # those of its other devices
         self.is_capturing = False
+        self.workspaces: dict[Runtime, tuple[int, tuple[Any, int]]] = {}  # each after its size
         self.arguments = ctypes.create_string_buffer(ARGUMENT_BYTES)
         self.argument_list = ctypes.c_void_p(ctypes.addressof(self.arguments))
         self.argument_list_address = ctypes.addressof(self.argument_list)
@@ -145,6 +147,15 @@ class DriverRuntime(Runtime):
             self.peak_bytes = used
         return memory, memory.ptr
 
+    def workspace(self, nbytes: int) -> tuple[Any, int]:
+        """A thread's launches keep one order, so they can share one instead of asking the pool."""
+        size, memory = _thread.workspaces.get(self, (0, (None, 0)))
+        if nbytes > size or process.unshared_memory:
+            memory = self.allocate(nbytes)
+            if nbytes <= LARGEST_KEPT_WORKSPACE:
+                _thread.workspaces[self] = nbytes, memory
+        return memory
+
     def used_bytes(self) -> int:
         _ = self.stream  # the pool answers for the current device
         return int(self._pool.used_bytes())
@@ -158,6 +169,7 @@ class DriverRuntime(Runtime):
 
     def release_unused(self) -> None:
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes())
+        _thread.workspaces.pop(self, None)
         self._pool.free_all_blocks()
 
     def allocate_pinned(self, nbytes: int) -> Array:
@@ -206,13 +218,18 @@ class DriverRuntime(Runtime):
             return function
 
         def launch(grid: tuple[int, int], threads: int, arguments: bytes) -> None:
+            stream = _thread.stream if _thread.runtime is self else self.stream
+            ready = loaded() if function is None else function
             _thread.arguments.raw = arguments
-            shape = *grid, 1, threads, 1, 1, shared_bytes
-            addresses = _thread.argument_list_address
-            if (stream := self.stream) and _thread.is_capturing and self.capability >= (9, 0):
-                _launch_early(loaded(), shape, stream, addresses)
-            else:
-                checked(driver.cuLaunchKernel(loaded(), *shape, stream, addresses, 0))
+            addresses, (x, y) = _thread.argument_list_address, grid
+            if stream and _thread.is_capturing and self.capability >= (9, 0):
+                _launch_early(ready, (x, y, 1, threads, 1, 1, shared_bytes), stream, addresses)
+                return
+            ending = driver.cuLaunchKernel(
+                ready, x, y, 1, threads, 1, 1, shared_bytes, stream, addresses, 0
+            )
+            if ending[0] != SUCCESS:
+                checked(ending)
 
         self._unloaded.append(loaded)
         return launch
