@@ -72,8 +72,9 @@ from minifw.ops.gathering import gather, index_select, scatter, scatter_add
 from minifw.ops.indexing import index_put
 from minifw.ops.joining import cat, flip, repeat_interleave, roll, stack, tril, triu
 from minifw.ops.limits import finfo, iinfo, nan_to_num
+from minifw.ops.linear import addmm, baddbmm
 from minifw.ops.logical import logical_and, logical_not, logical_or, logical_xor
-from minifw.ops.matmul import addmm, baddbmm, bmm, dot, matmul, mm, outer
+from minifw.ops.matmul import bmm, dot, matmul, mm, outer
 from minifw.ops.meshes import index_remap, mesh_index, mesh_index_put
 from minifw.ops.random import (
     get_rng_state,

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import minifw
-from minifw.ops import matmul
+from minifw.ops import linear, matmul
 
 
 def pytest_addoption(parser):
@@ -72,8 +72,8 @@ def pad_small_products(monkeypatch):
     """Call it to have products of any size padded."""
 
     def forget():
-        matmul._is_one_matmul.cache_clear()
-        matmul._plain_transpose.cache_clear()
+        matmul.is_one_matmul.cache_clear()
+        linear._as_plain.cache_clear()
 
     def start():
         monkeypatch.setattr(matmul, "SMALLEST_PADDED_PRODUCT", 0)

@@ -21,6 +21,7 @@ from minifw.ops import (
     indexing,
     joining,
     limits,
+    linear,
     logical,
     random,
     reductions,
@@ -251,8 +252,8 @@ class OpMethods:
     sum_to_size = reductions.sum_to_size
     var = reductions.var
 
-    addmm = products.addmm
-    baddbmm = products.baddbmm
+    addmm = linear.addmm
+    baddbmm = linear.baddbmm
     bmm = products.bmm
     dot = products.dot
     matmul = products.matmul

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from minifw.core import dtypes
 from minifw.core.device import device
+from minifw.core.layout import Layout
 from minifw.core.state import Function, Mode, state
 
 if TYPE_CHECKING:
@@ -90,12 +91,18 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
     return device_type in state.autocast
 
 
+def cast_down(layout: Layout, half: dtypes.dtype | None) -> Layout | None:
+    """What autocast to `half` makes of a product's operand, unless it leaves that as it is."""
+    is_cast = half and layout.dtype is not half and layout.dtype in _CAST_DOWN
+    return layout.like(half) if is_cast else None
+
+
 def autocast_down(tensor: MaybeTensor) -> MaybeTensor | Tensor:
     """Under autocast, an operand of a product in the half type."""
     if state.autocast and tensor is not None:
-        layout, half = tensor._layout, state.autocast.get(tensor._storage.backend.device.type)
-        if half and layout.dtype is not half and layout.dtype in _CAST_DOWN:
-            return tensor._copied_as(layout.like(half))
+        half = state.autocast.get(tensor._storage.backend.device.type)
+        if cast := cast_down(tensor._layout, half):
+            return tensor._copied_as(cast)
     return tensor
 
 

@@ -11,8 +11,8 @@ Inputs are tensors, Python numbers or None, and come by position. Settings come 
 select the kernel, so a number that changes from call to call is an input.
 
 A gradient rule asks for what it needs by parameter name: an input, an output, a setting, `grad`
-(of the first output), `grads` (of all), `layouts` (of the inputs) or `needs` (which inputs want a
-gradient). Only the tensors named by the rules that will run stay alive.
+(of the first output), `grads` (of all), `layouts` or `edges` (of the inputs), or `needs` (which
+inputs want a gradient). Only the tensors named by the rules that will run stay alive.
 """
 
 from __future__ import annotations
@@ -341,7 +341,7 @@ class OpRecord(Record):
     def backward(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
         values = self.unpack()
         values["grad"], values["grads"] = grads[0], grads
-        values["layouts"], values["needs"] = self.layouts, needs
+        values["layouts"], values["edges"], values["needs"] = self.layouts, self.edges, needs
         if self.op.joint_rule is not None:
             results = tuple(self.op.joint_rule(values))
             return results + (None,) * (len(needs) - len(results))

@@ -36,9 +36,9 @@ from minifw.ops.fused_convolution import conv2d_bias_act, conv2d_bn_stats, conv2
 from minifw.ops.fusion_group import fusion_group, swiglu
 from minifw.ops.gathering import one_hot
 from minifw.ops.group_norm import group_norm
+from minifw.ops.linear import linear
 from minifw.ops.local_convolution import local_conv2d, local_share_conv2d
 from minifw.ops.losses import cross_entropy, nll_loss
-from minifw.ops.matmul import linear
 from minifw.ops.norms import layer_norm, rms_norm
 from minifw.ops.packed_attention import (
     memory_efficient_attention,

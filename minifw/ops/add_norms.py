@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from minifw.ops.checks import as_number, check_act, check_product_types
-from minifw.ops.matmul import linear
+from minifw.ops.linear import linear
 from minifw.ops.norms import Quantisation, add_norm
 
 if TYPE_CHECKING:

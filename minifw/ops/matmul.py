@@ -10,12 +10,11 @@ import numpy as np
 
 from minifw.core import dtypes
 from minifw.core.backend import Signature
-from minifw.core.dtypes import Array, Number
+from minifw.core.dtypes import Array
 from minifw.core.layout import Layout, broadcast_shapes, remembered
 from minifw.core.modes import autocast_down
-from minifw.core.op import Op, describe, edges_of
+from minifw.core.op import Op
 from minifw.core.state import state
-from minifw.core.tensor_base import wrap
 from minifw.ops.joining import stack
 from minifw.ops.padding import pad
 from minifw.ops.views import as_complex, reshaped, view_as_real
@@ -66,7 +65,7 @@ class Matmul(Op):
 
     def grad_b(self, grad: Tensor, a: Tensor, layouts: Sequence[Layout]) -> Tensor:
         if layouts[1].ndim == 2:
-            a, grad = _rows(a), _rows(grad)
+            a, grad = rows_of(a), rows_of(grad)
         if layouts[1].strides[-1] != 1:  # a transposed weight gets its gradient in its own order
             return product(grad.mT, a).mT
         return product(a.mT, grad)
@@ -86,44 +85,12 @@ class WideMatmul(Matmul):
         return super().infer(a, b, bias).like(dtypes.float32)
 
 
-class Linear(Op):
-    """The history of an eager `linear`: one record for its casts, its transpose and its product.
-
-    It saves the operands as cast, but its edges and `layouts` are those from before. A trace keeps
-    the separate records, which the passes match, and gains the same from its late passes.
-    """
-
-    def infer(self, x: Layout, weight: Layout, bias: Layout | None) -> Layout:
-        return MATMUL.infer(x, weight.permuted((1, 0)), bias)
-
-    def grad_x(self, grad: Tensor, weight: Tensor, layouts: Sequence[Layout]) -> Tensor:
-        return product(grad, weight, widens=layouts[0].dtype is dtypes.float32)
-
-    def grad_weight(self, grad: Tensor, x: Tensor, layouts: Sequence[Layout]) -> Tensor:
-        columns, rows = _columns_and_rows(grad._layout, x._layout)
-        if columns and rows and not state.grad_enabled:  # views, without their bookkeeping
-            grad, x = wrap(grad._storage, columns, grad._offset), wrap(x._storage, rows, x._offset)
-        else:
-            grad, x = _rows(grad).mT, _rows(x)
-        return product(grad, x, widens=layouts[1].dtype is dtypes.float32)
-
-    def grad_bias(self, grad: Tensor) -> Tensor:
-        return grad
+MATMUL, WIDE_MATMUL = Matmul(), WideMatmul()
 
 
-MATMUL, WIDE_MATMUL, LINEAR = Matmul(), WideMatmul(), Linear()
-
-
-def _rows(x: Tensor) -> Tensor:
+def rows_of(x: Tensor) -> Tensor:
     shape = x._layout.shape
     return x if len(shape) == 2 else reshaped(x, (math.prod(shape[:-1]), shape[-1]))
-
-
-@remembered
-def _columns_and_rows(a: Layout, b: Layout) -> tuple[Layout | None, Layout | None]:
-    """The layouts of `_rows(a).mT` and `_rows(b)`, each unless it takes a copy."""
-    first, second = (x.reshaped((math.prod(x.shape[:-1]), x.shape[-1])) for x in (a, b))
-    return first and first.permuted((1, 0)), second
 
 
 def _suits_blas(x: Layout, *, as_rows: bool) -> bool:
@@ -164,7 +131,7 @@ def _complex_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 @remembered
-def _is_one_matmul(a: Layout, b: Layout, is_eager: bool) -> bool:
+def is_one_matmul(a: Layout, b: Layout, is_eager: bool) -> bool:
     suits = _suits_blas(a, as_rows=b.ndim == 2) and _suits_blas(b, as_rows=False)
     return suits and not (a.dtype.is_complex or _gains_from_padding(a, b, is_eager))
 
@@ -175,7 +142,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, *, widens: bool = 
     With `widens`, a product of halves may stay in the float32 that it was summed in.
     """
     is_eager = state.tracer is None
-    if not _is_one_matmul(a._layout, b._layout, is_eager):
+    if not is_one_matmul(a._layout, b._layout, is_eager):
         if a.dtype.is_complex:
             return _complex_product(a, b) if bias is None else _complex_product(a, b) + bias
         if _gains_from_padding(a._layout, b._layout, is_eager):
@@ -187,7 +154,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, *, widens: bool = 
     return MATMUL(a, b, None if bias is None else bias.contiguous())
 
 
-def _check_dtypes(op: str, *tensors: Tensor | None) -> None:
+def check_dtypes(op: str, *tensors: Tensor | None) -> None:
     found = [x._layout.dtype for x in tensors if x is not None]
     if len(set(found)) > 1 or found[0] is dtypes.bool:
         raise RuntimeError(
@@ -198,7 +165,7 @@ def _check_dtypes(op: str, *tensors: Tensor | None) -> None:
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     a, b = autocast_down(input), autocast_down(other)
-    _check_dtypes("matmul", a, b)
+    check_dtypes("matmul", a, b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise RuntimeError(
             f"matmul: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied: "
@@ -214,7 +181,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     return product(a, b)
 
 
-def _matmul_of_rank(op: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
+def matmul_of_rank(op: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
     if a.ndim != rank or b.ndim != rank or a.shape[:-2] != b.shape[:-2]:
         raise RuntimeError(
             f"{op}: expected two {rank}-d tensors with equal batch sizes, but got "
@@ -224,73 +191,18 @@ def _matmul_of_rank(op: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
 
 
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
-    return _matmul_of_rank("dot", 1, input, tensor)
+    return matmul_of_rank("dot", 1, input, tensor)
 
 
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
-    return _matmul_of_rank("mm", 2, input, mat2)
+    return matmul_of_rank("mm", 2, input, mat2)
 
 
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
-    return _matmul_of_rank("bmm", 3, input, mat2)
-
-
-def _added(op: str, input: Tensor, result: Tensor, beta: Number, alpha: Number) -> Tensor:
-    term = autocast_down(input).expand(result.shape)
-    _check_dtypes(op, term, result)
-    result = result if alpha == 1 else result * alpha
-    return result.add(term, alpha=beta) if beta else result
-
-
-def addmm(
-    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
-) -> Tensor:
-    """beta * input + alpha * mat1 @ mat2. With a `beta` of 0, the input's values are not read."""
-    if beta == alpha == 1 and mat1.ndim == mat2.ndim == 2 and input.shape == mat2.shape[1:]:
-        return linear(mat1, mat2.t(), input)
-    return _added("addmm", input, _matmul_of_rank("addmm", 2, mat1, mat2), beta, alpha)
-
-
-def baddbmm(
-    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
-) -> Tensor:
-    """`addmm` for batches of matrices."""
-    return _added("baddbmm", input, _matmul_of_rank("baddbmm", 3, batch1, batch2), beta, alpha)
+    return matmul_of_rank("bmm", 3, input, mat2)
 
 
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     if input.ndim != 1 or vec2.ndim != 1:
         raise RuntimeError(f"outer: expected two vectors, but got {input.shape} and {vec2.shape}.")
     return input.unsqueeze(1) * vec2
-
-
-@remembered
-def _plain_transpose(x: Layout, weight: Layout) -> Layout | None:
-    """The weight's transpose, if the weight is row-major and its product with `x` needs no copy."""
-    turned = weight.permuted((1, 0))
-    return turned if weight.is_contiguous and _is_one_matmul(x, turned, True) else None
-
-
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """input @ weight.T + bias."""
-    given = input, weight, bias
-    x, weight, bias = autocast_down(input), autocast_down(weight), autocast_down(bias)
-    _check_dtypes("linear", x, weight, bias)
-    shape, sizes = x._layout.shape, weight._layout.shape
-    if not shape or len(sizes) not in (1, 2) or shape[-1] != sizes[-1]:
-        hint = "; did you mean weight.T?" if shape[-1:] == sizes[:1] else "."
-        raise RuntimeError(
-            f"linear: input {shape} and weight {sizes} must end in the "
-            f"same size. Weights are (out_features, in_features){hint}"
-        )
-    if len(shape) == 1 or len(sizes) == 1 or (bias is not None and bias._layout.shape != sizes[:1]):
-        result = matmul(x, weight.t())
-        return result if bias is None else result + bias
-    layout = _plain_transpose(x._layout, weight._layout)
-    if layout is None or state.tracer is not None:
-        return product(x, weight.t(), bias)
-    turned = wrap(weight._storage, layout, weight._offset)
-    result = MATMUL(x._alias(), turned, None if bias is None else bias._alias().contiguous())
-    if state.grad_enabled and (edges := edges_of(given)):
-        LINEAR.extend_tape(edges, [*map(describe, given)], (x, weight, bias), (result,), {})
-    return result

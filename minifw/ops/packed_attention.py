@@ -16,7 +16,7 @@ from minifw.core.op import Op
 from minifw.ops.attention import UNPACK, checked_attention
 from minifw.ops.checks import check_product_types
 from minifw.ops.creation import as_tensor
-from minifw.ops.matmul import linear
+from minifw.ops.linear import linear
 
 if TYPE_CHECKING:
     from minifw._tensor import Tensor

@@ -11,7 +11,7 @@ from minifw.ops.checks import check_floating
 from minifw.ops.creation import arange
 from minifw.ops.dropout import packed
 from minifw.ops.lengths import Lengths, as_lengths
-from minifw.ops.matmul import linear
+from minifw.ops.linear import linear
 from minifw.ops.recurrence import RECURRENCE
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from minifw.ops.activations import ACTIVATIONS
 from minifw.ops.add_norms import bias_dropout_add_layer_norm
 from minifw.ops.checks import check_act, check_floating, check_product_types
 from minifw.ops.dropout import bias_act_dropout, bias_dropout_add
-from minifw.ops.matmul import linear
+from minifw.ops.linear import linear
 from minifw.ops.norms import layer_norm
 from minifw.ops.packed_attention import packed_attention, projected_heads
 

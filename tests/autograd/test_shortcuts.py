@@ -1,10 +1,15 @@
 """What eager backward skips: copies into `.grad`, and the records and casts around `linear`."""
 
+import functools
+import operator
+
 import numpy as np
 import pytest
 
 import minifw
 from minifw.nn import functional as F
+from minifw.ops import linear
+from minifw.utils.checkpoint import checkpoint
 
 
 def leaves(device, count):
@@ -94,6 +99,30 @@ def test_linear_under_autocast_has_second_derivatives(device):
     assert input.grad.dtype is matrix.grad.dtype is minifw.float32
     assert input.grad.tolist() == np.full_like(x, 16).tolist()
     assert matrix.grad.tolist() == np.full_like(weight, 80).tolist()
+
+
+@pytest.mark.parametrize("trained", [(0, 1), (0,), (1,)])
+@pytest.mark.parametrize(
+    "call", [operator.call, functools.partial(checkpoint, use_reentrant=False)]
+)
+def test_second_derivatives_reach_what_linear_cast(trained, call, monkeypatch):
+    def derivatives():
+        leaves = [minifw.arange(4.0).view(2, 2) % 3, minifw.eye(2) + 1]
+        chosen = [leaves[index].requires_grad_() for index in trained]
+        with minifw.autocast("cpu", minifw.bfloat16):
+            result = call(lambda x, weight: F.linear(x * 2, weight).float() ** 2, *leaves)
+        grads = minifw.autograd.grad(result.sum(), chosen, create_graph=True)
+        return [x.tolist() for x in minifw.autograd.grad(sum(x.sum() for x in grads), chosen)]
+
+    found = derivatives()
+    monkeypatch.setattr(linear, "_as_plain", lambda *_: None)
+    assert found == derivatives() and np.all(found)
+
+
+def test_a_linear_that_fails_leaves_grad_mode_on(cuda):
+    with pytest.raises(RuntimeError, match="same device"):
+        F.linear(minifw.ones(2, 2, device=cuda), minifw.ones(2, 2))
+    assert minifw.is_grad_enabled()
 
 
 @pytest.mark.parametrize("position", [0, 1])
