@@ -20,7 +20,13 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 TOOLS = "memcheck", "racecheck", "initcheck"
 TESTS = "tests/kernels", "tests/compiler", "tests/ops", "tests/optim", "tests/surface"
-TOO_LONG = "test_limits.py", "test_samplers.py"  # they fill the card, or draw millions
+LEFT_OUT = (
+    # They fill the card or draw millions, with kernels that smaller tests launch too.
+    *("test_limits.py", "test_samplers.py", "test_large_inputs", "test_many_rows_and_long_ones"),
+    *("test_large_ctc", "test_large_rnnt", "test_large_recurrences", "_past_"),
+    # They are about libraries, or about the pool.
+    *("test_every_engine_", "test_neighbours.py", "test_random_blocks_on_a_gpu"),
+)
 SAMPLED_OF_THE_TABLE = "test_values_and_gradients", "test_layouts"
 
 
@@ -31,13 +37,17 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     from minifw.core.state import process
-    from minifw.kernels.cuda.backend import Kernel
+    from minifw.kernels.cuda.backend import CudaBackend, Kernel
 
     def noted(kernel, *arguments, launch=Kernel.__call__):
         (config.option.launched / kernel.file).touch()
         launch(kernel, *arguments)
 
-    process.unshared_memory, Kernel.__call__ = True, noted
+    def untimed(backend, launches, capture=CudaBackend.capture):
+        """Timing runs a library's algorithms on memory that holds nothing yet."""
+        return capture(backend, [x._replace(plan=x.plan._replace(tune=None)) for x in launches])
+
+    process.unshared_memory, Kernel.__call__, CudaBackend.capture = True, noted, untimed
 
 
 def pytest_collection_modifyitems(config, items):
@@ -45,9 +55,9 @@ def pytest_collection_modifyitems(config, items):
         index, count = config.option.shard
         if item.path.name == "test_table.py" and item.originalname not in SAMPLED_OF_THE_TABLE:
             return False
-        uses_kernels = {"device", "cuda"} & set(
-            item.fixturenames
-        ) and item.path.name not in TOO_LONG
+        if any(words in item.nodeid for words in LEFT_OUT):
+            return False
+        uses_kernels = {"device", "cuda"} & set(item.fixturenames)
         return uses_kernels and zlib.crc32(item.nodeid.encode()) % count == index
 
     items[:] = filter(is_chosen, items)
