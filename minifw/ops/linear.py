@@ -60,20 +60,16 @@ class Linear(Op):
         return MATMUL.infer(x, weight.permuted((1, 0)), bias)
 
     def compute(self, plain: Plain, *inputs: Any) -> Tensor:
-        is_taping, state.grad_enabled = (
-            state.grad_enabled,
-            False,
-        )  # a Mode would cost what this saves
+        # A Mode would cost as much as it saved.
+        is_taping, state.grad_enabled = state.grad_enabled, False
         try:
             pairs = zip(inputs, plain.casts, strict=True)
-            x, weight, bias = operands = [
-                each._copied_as(cast) if cast else each for each, cast in pairs
-            ]
+            x, weight, bias = [each._copied_as(cast) if cast else each for each, cast in pairs]
             result = MATMUL(x, wrap(weight._storage, plain.turned, weight._offset), bias)
         finally:
             state.grad_enabled = is_taping
         if is_taping and (edges := edges_of(inputs)):
-            self.extend_tape(edges, plain.given, operands, (result,), {})
+            self.extend_tape(edges, plain.given, (x, weight, bias), (result,), {})
         return result
 
     def grad_x(self, grad: Tensor, weight: Tensor, layouts: Any, edges: Any) -> Tensor:
