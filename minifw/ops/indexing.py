@@ -32,7 +32,7 @@ def _as_index(input: Tensor, item: Any) -> Any:
     """A key's item as None, an Ellipsis, a slice, an int or a tensor on the input's device."""
     if item is None or item is Ellipsis or type(item) in (int, slice):
         return item
-    if isinstance(item, LISTED):
+    if not isinstance(item, TensorBase) and isinstance(item, LISTED):
         if isinstance(item, np.ndarray) and item.dtype.kind in "iu" and item.dtype != np.uint8:
             item = item.astype(np.int64)  # PyTorch reads uint8 as a mask, so that stays refused
         item = tensor(item, device=input.device)
@@ -45,16 +45,11 @@ def _as_index(input: Tensor, item: Any) -> Any:
             )
         return operator.index(item)
     index = cast("Tensor", item)
-    if (
-        index.ndim == 0
-        and index.dtype.category == dtypes.INTEGER
-        and index.dtype is not dtypes.uint8
-    ):
+    element, shape, _ = index._layout
+    if not shape and element.category == dtypes.INTEGER and element is not dtypes.uint8:
         return int(index)  # it acts as a number, so that the result is a view
-    if index.dtype not in (dtypes.int64, dtypes.int32, dtypes.bool):
-        raise IndexError(
-            f"tensors used as indices must be int64, int32 or bool, not {index.dtype}."
-        )
+    if element not in (dtypes.int64, dtypes.int32, dtypes.bool):
+        raise IndexError(f"tensors used as indices must be int64, int32 or bool, not {element}.")
     return index if index._storage.backend is input._storage.backend else index.to(input.device)
 
 
@@ -138,9 +133,10 @@ def setitem(input: Tensor, key: Any, value: TensorLike) -> None:
     elif isinstance(value, float) and input.is_floating_point():
         with np.errstate(over="ignore"):  # unlike a fill, an assignment may round to infinity
             value = float(input.dtype.numpy.type(value))
-    check_representable("index", as_operand("index", value), input.dtype)
-    is_scalar = not isinstance(value, TensorBase) or value.ndim == 0
-    if _is_mask(key) and is_scalar and key.shape == input.shape[: key.ndim]:
+    if not isinstance(value, TensorBase):
+        check_representable("index", as_operand("index", value), input.dtype)
+    is_scalar = not isinstance(value, TensorBase) or not value._layout.shape
+    if is_scalar and _is_mask(key) and key.shape == input.shape[: key.ndim]:
         mask = key.to(input.device).view([*key.shape] + [1] * (input.ndim - key.ndim))
         input.masked_fill_(mask, value)  # no need to wait for the mask's count
         return

@@ -90,12 +90,16 @@ def _check_fits(op: str, target: Tensor, shape: Sequence[int]) -> None:
 
 def clashes(target: Tensor, source: TensorLike) -> bool:
     """Whether a kernel could overwrite part of `source` before it has read that part."""
-    if not isinstance(source, TensorBase) or source._storage.backend is not target._storage.backend:
+    if not isinstance(source, TensorBase):
         return False
-    # While tracing, new storages have no addresses, and only share memory with themselves.
-    have_addresses = source._storage.owner is not None and target._storage.owner is not None
-    if not have_addresses and source._storage.writes is not target._storage.writes:
+    read, written = source._storage, target._storage
+    if read.backend is not written.backend:
         return False
+    if read.writes is not written.writes:
+        # While tracing, new storages have no addresses, and only share memory with themselves.
+        have_addresses = read.owner is not None and written.owner is not None
+        if not (have_addresses and -read.nbytes < read.pointer - written.pointer < written.nbytes):
+            return False
     start, own_start = source._pointer, target._pointer
     if start == own_start and source._layout == target._layout:
         return False
