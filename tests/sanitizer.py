@@ -1,4 +1,4 @@
-"""Run the kernels' tests on a GPU under compute-sanitizer, with no memory pool and no arena.
+"""Run the kernels' tests on a GPU under compute-sanitizer, with no memory pool, arena or graphs.
 
     python -m tests.sanitizer                              # everything
     python -m tests.sanitizer --tools racecheck --shards 64 --only 0 1 2 3
@@ -21,11 +21,12 @@ ROOT = Path(__file__).parent.parent
 TOOLS = "memcheck", "racecheck", "initcheck"
 TESTS = "tests/kernels", "tests/compiler", "tests/ops", "tests/optim", "tests/surface"
 LEFT_OUT = (
-    # They fill the card or draw millions, with kernels that smaller tests launch too.
+    # They take too long: they fill the card, draw millions or build hundreds of kernels.
     *("test_limits.py", "test_samplers.py", "test_large_inputs", "test_many_rows_and_long_ones"),
     *("test_large_ctc", "test_large_rnnt", "test_large_recurrences", "_past_"),
-    # They are about libraries, or about the pool.
-    *("test_every_engine_", "test_neighbours.py", "test_random_blocks_on_a_gpu"),
+    *("test_random_blocks_on_a_gpu", "test_every_engine_"),
+    # They measure the pool or the arena.
+    *("test_neighbours.py", "takes_their_memory", "before_another_warp_overwrites_it"),
 )
 SAMPLED_OF_THE_TABLE = "test_values_and_gradients", "test_layouts"
 
@@ -36,18 +37,39 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    from minifw.core.backend import Backend
     from minifw.core.state import process
     from minifw.kernels.cuda.backend import CudaBackend, Kernel
+    from minifw.kernels.cuda.planners import PLANNERS
 
     def noted(kernel, *arguments, launch=Kernel.__call__):
         (config.option.launched / kernel.file).touch()
         launch(kernel, *arguments)
 
-    def untimed(backend, launches, capture=CudaBackend.capture):
-        """Timing runs a library's algorithms on memory that holds nothing yet."""
-        return capture(backend, [x._replace(plan=x.plan._replace(tune=None)) for x in launches])
+    process.unshared_memory, Kernel.__call__ = True, noted
+    # Timing reads memory that holds nothing yet, and racecheck has crashed in graphs.
+    CudaBackend.capture = Backend.capture
+    PLANNERS.update({name: zeroing_for_libraries(planner) for name, planner in PLANNERS.items()})
 
-    process.unshared_memory, Kernel.__call__, CudaBackend.capture = True, noted, untimed
+
+def zeroing_for_libraries(planner):
+    """initcheck takes what cuDNN has written on Hopper for unwritten, so write it first."""
+
+    def zeroing_planner(backend, signature):
+        plan, count = planner(backend, signature), len(signature.inputs)
+        if plan is None or not plan.library:
+            return plan
+        sizes = [x.nbytes if x and x.is_dense else 0 for x in signature.outputs] + [plan.workspace]
+
+        def launch(arguments):
+            for pointer, nbytes in zip(arguments[count:], sizes, strict=True):
+                if nbytes and pointer not in arguments[:count]:
+                    backend.runtime.zero(pointer, nbytes)
+            plan.launch(arguments)
+
+        return plan._replace(launch=launch)
+
+    return zeroing_planner
 
 
 def pytest_collection_modifyitems(config, items):
