@@ -309,13 +309,13 @@ class Writer:
         try:
             exec(line, self.scope)
             if template in WRITES:
+                if overlaps_itself(self.scope[subject]):
+                    raise Unsuitable
                 self.try_backward()
         except NotImplementedError:  # PyTorch lacks a kernel, which is no refusal
             raise Unsuitable from None
         except REFUSALS:
             return False
-        if template in WRITES and overlaps_itself(self.scope[subject]):
-            raise Unsuitable
         if template in WRITES and self.renews_a_view_of_an_expanded_leaf(subject):
             raise Unsuitable
         kept = [x for x in self.givens if not (x.is_argument or x.history)]
