@@ -99,10 +99,6 @@ class Backend(ABC):
     def synchronize(self) -> None:
         """Wait for all launches, and raise any error that a kernel flagged."""
 
-    def _workspace(self, nbytes: int) -> tuple[Any, int]:
-        """Like `allocate`, for memory that only this thread's next launch uses."""
-        return self.allocate(nbytes)
-
     def settle_upload(self, array: Array, *, non_blocking: bool) -> None:
         """Finish the `upload` of a user's array, which the device may read late if it is pinned."""
         return

@@ -162,7 +162,7 @@ class Op:
     def _launch(
         self, backend: Backend, plan: Plan, inputs: Sequence[Any], arguments: list[Any]
     ) -> None:
-        _owner, workspace = backend._workspace(plan.workspace) if plan.workspace else (None, 0)
+        _owner, workspace = backend.allocate(plan.workspace) if plan.workspace else (None, 0)
         arguments.append(workspace)
         if process.observer is None:
             plan.launch(arguments)

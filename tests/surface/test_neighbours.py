@@ -192,17 +192,3 @@ def test_memory_statistics_follow_a_tensor():
     assert all(getattr(theirs, name) == value for name, value in ours._asdict().items())
     assert (cuda.get_device_name(), cuda.get_device_capability()) == (ours.name, ours[1:3])
     assert 0 < cuda.mem_get_info()[0] < ours.total_memory
-
-
-@pytest.mark.gpu
-def test_launches_share_a_workspace_until_the_cache_is_emptied():
-    cuda, x = minifw.cuda, minifw.ones(2**22, device="cuda")
-    gc.collect()
-    cuda.empty_cache()
-    before = cuda.memory_allocated()
-    assert x.sum().item() == 2**22
-    kept = cuda.memory_allocated()
-    assert (x * 2).sum().item() == 2**23
-    assert before < kept == cuda.memory_allocated()
-    cuda.empty_cache()
-    assert cuda.memory_allocated() == before

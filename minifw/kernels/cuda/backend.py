@@ -62,9 +62,6 @@ class Runtime(ABC):
     def load(self, name: str, source: str, shared_bytes: int) -> Launcher:
         """Compile the kernel `name` in `source`."""
 
-    def workspace(self, nbytes: int) -> tuple[Any, int]:
-        return self.allocate(nbytes)
-
     def release_unused(self) -> None:
         """Give back the memory that a pool holds for later."""
         return
@@ -145,8 +142,7 @@ class CudaBackend(Backend):
 
         self.device, self.runtime, self.planners = where, runtime, PLANNERS
         self.load = functools.cache(runtime.load)
-        # Bound, to spare each eager op a call.
-        vars(self).update(allocate=runtime.allocate, _workspace=runtime.workspace)
+        vars(self)["allocate"] = runtime.allocate  # spares each eager op the call below
         self._callers = [""]  # the ops that check indices; the flag holds a position here
         self._flag_memory, self.flag = runtime.allocate(24)
         runtime.zero(self.flag, 24)

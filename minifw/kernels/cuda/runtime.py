@@ -27,7 +27,6 @@ from minifw.kernels.cuda.nvrtc import compile_cubin
 from minifw.kernels.cuda.probe import Gpu
 
 ARGUMENT_BYTES = 4096  # the most that every supported card takes
-LARGEST_KEPT_WORKSPACE = 32 << 20  # cuBLASLt's
 
 
 class _PerThread(threading.local):
@@ -36,7 +35,6 @@ class _PerThread(threading.local):
         self.stream = 0  # the default one, except in a user's block or a capture
         self.streams: dict[Runtime | None, int] = {}  # those of its other devices
         self.is_capturing = False
-        self.workspaces: dict[Runtime, tuple[int, tuple[Any, int]]] = {}  # each after its size
         self.arguments = ctypes.create_string_buffer(ARGUMENT_BYTES)
         self.argument_list = ctypes.c_void_p(ctypes.addressof(self.arguments))
         self.argument_list_address = ctypes.addressof(self.argument_list)
@@ -147,15 +145,6 @@ class DriverRuntime(Runtime):
             self.peak_bytes = used
         return memory, memory.ptr
 
-    def workspace(self, nbytes: int) -> tuple[Any, int]:
-        """A thread's launches keep one order, so they can share one instead of asking the pool."""
-        size, memory = _thread.workspaces.get(self, (0, (None, 0)))
-        if nbytes > size or process.unshared_memory:
-            memory = self.allocate(nbytes)
-            if nbytes <= LARGEST_KEPT_WORKSPACE:
-                _thread.workspaces[self] = nbytes, memory
-        return memory
-
     def used_bytes(self) -> int:
         _ = self.stream  # the pool answers for the current device
         return int(self._pool.used_bytes())
@@ -169,7 +158,6 @@ class DriverRuntime(Runtime):
 
     def release_unused(self) -> None:
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes())
-        _thread.workspaces.pop(self, None)
         self._pool.free_all_blocks()
 
     def allocate_pinned(self, nbytes: int) -> Array:
