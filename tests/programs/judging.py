@@ -29,7 +29,8 @@ class Jitter(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         for x in () if op.is_view else result if isinstance(result, tuple) else [result]:
-            if isinstance(x, torch.Tensor) and x.is_floating_point() and 0 not in x.stride():
+            is_stored = isinstance(x, torch.Tensor) and not x._is_zerotensor()
+            if is_stored and x.is_floating_point() and 0 not in x.stride():
                 noise = torch.randn(x.shape, generator=self.generator, dtype=torch.float64)
                 x.data.mul_(1 + noise * torch.finfo(x.dtype).eps)
         return result
