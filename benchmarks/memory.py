@@ -14,7 +14,7 @@ from benchmarks.common import default_device, markdown_table, positive
 from minifw.models import GPT
 
 MIB = 2**20
-VOCABULARY, BATCH, LENGTH = 64, 8, 32
+VOCABULARY, BATCH, LENGTH = 64, 16, 64
 STEPS_PER_SHAPE = 10  # enough for a trace to pay, so that every shape gets one
 WAYS = "eager", "compiled step", "compiled module"
 Shape = tuple[int, int]
@@ -37,7 +37,7 @@ def build_step(way: str, device: str) -> Callable[[minifw.Tensor], minifw.Tensor
 
 
 def changing_shapes(count: int) -> list[Shape]:
-    """The largest comes first. None comes again, up to 256 of them."""
+    """The largest comes first. None comes again, up to 1,024 of them."""
     *others, largest = itertools.product(range(1, BATCH + 1), range(1, LENGTH + 1))
     random.Random(0).shuffle(others)
     shapes = itertools.islice(itertools.cycle([largest, *others]), count)
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], help="default: the GPU if minifw can use it")
     add("--steps", type=positive(int), default=10_000)
-    add("--shapes", type=positive(int), default=200)
+    add("--shapes", type=positive(int), default=800)
     args = parser.parse_args(argv)
     device = args.device or default_device()
     runs = {

@@ -83,6 +83,10 @@ class Backend(ABC):
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         """An object that owns aligned memory until it is dropped, and the memory's address."""
 
+    def release_unused(self) -> None:
+        """Give back the memory that a pool holds for later."""
+        return
+
     @abstractmethod
     def upload(self, pointer: int, array: Array) -> None:
         """Write a contiguous array, which the caller may change as soon as this returns."""

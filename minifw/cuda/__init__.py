@@ -177,5 +177,4 @@ def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
 def empty_cache() -> None:
     """Give unused pooled memory back to the driver."""
     for backend in open_backends():
-        if backend.device.type == "cuda":
-            runtime_of(backend.device).release_unused()
+        backend.release_unused()

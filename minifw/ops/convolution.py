@@ -20,6 +20,7 @@ from minifw.ops.padding import extended
 from minifw.ops.windows import (
     Sizes,
     Window,
+    are_tiles,
     as_images,
     image_layout,
     like_input,
@@ -48,6 +49,10 @@ class Geometry(NamedTuple):
     window: Window
     groups: int
     channels_last: bool  # the order of all three tensors
+
+    @property
+    def has_tiles(self) -> bool:
+        return are_tiles(self.window, self.x[2:])
 
 
 def _matrices(x: Tensor, geometry: Geometry) -> Tensor:

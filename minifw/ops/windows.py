@@ -139,8 +139,19 @@ def windows_of(x: Tensor, window: Window) -> Tensor:
     return x[..., *(slice(None, None, axis.dilation) for axis in window)]
 
 
+def are_tiles(window: Window, plane: Shape) -> bool:
+    """Whether each pixel lies in exactly one window, and each tap on a pixel."""
+    return all(
+        axis.size == axis.span == axis.stride and not axis.padding and length % axis.size == 0
+        for axis, length in zip(window, plane, strict=True)
+    )
+
+
 def summed_windows(windows: Tensor, window: Window, plane: Shape) -> Tensor:
     """The transpose of `windows_of`: each tap is added to its pixel, one dimension at a time."""
+    if are_tiles(window, plane):
+        pairs = [dim for place in range(2, 2 + len(plane)) for dim in (place, place + len(plane))]
+        return windows.permute(0, 1, *pairs).reshape(*windows.shape[:2], *plane)
     for dim in reversed(range(2, 2 + len(window))):
         axis, length, places = window[dim - 2], plane[dim - 2], windows.shape[dim]
         shape = *windows.shape[:dim], length + 2 * axis.padding, *windows.shape[dim + 1 : -1]

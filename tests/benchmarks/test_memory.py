@@ -2,8 +2,8 @@ from benchmarks import memory
 
 
 def test_every_shape_is_new_and_the_largest_comes_first():
-    shapes = memory.changing_shapes(200)
-    assert len(set(shapes)) == 200 and shapes[0] == max(shapes)
+    shapes = memory.changing_shapes(800)
+    assert len(set(shapes)) == 800 and shapes[0] == max(shapes)
 
 
 def test_both_runs_are_measured(capsys, monkeypatch):

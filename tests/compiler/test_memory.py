@@ -69,6 +69,27 @@ def test_shapes_and_functions_share_one_arena(monkeypatch):
     assert small(minifw.ones(10, 1)).item() == 100 and held() < 0.1 * arena
 
 
+def test_the_arena_stays_while_a_step_needs_most_of_it(monkeypatch):
+    monkeypatch.setattr(scratch._thread, "scratches", {})
+    largest, other = minifw.compile(outer_sum), minifw.compile(outer_sum)
+    largest(minifw.ones(300, 1))
+    other(minifw.ones(290, 1))
+    held = held_bytes(monkeypatch)
+    del largest
+    gc.collect()
+    assert other(minifw.ones(290, 1)).item() == 290**2 and held() < 290**2
+
+
+@pytest.mark.gpu
+def test_a_growing_arena_leaves_no_old_ones_in_the_pool(monkeypatch):
+    monkeypatch.setattr(scratch._thread, "scratches", {})
+    minifw.cuda.empty_cache()
+    before, step = minifw.cuda.memory_reserved(), minifw.compile(outer_sum)
+    for rows in range(8000, 8500, 100):
+        step(minifw.ones(rows, 1, device="cuda"))
+    assert minifw.cuda.memory_reserved() - before < 2 * 4 * 8400**2
+
+
 def test_a_run_within_a_run_gets_other_memory():
     memory = scratch.Scratch(backend_for("cpu"))
     with memory.lent(100) as outer, memory.lent(100) as inner:

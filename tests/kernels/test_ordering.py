@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import minifw
+from minifw.core.op import find_plan
+from minifw.kernels.cuda import ordering
 from minifw.ops.choosing import CHOOSE, ORDER_OF_RANDOM_KEYS
 from tests.oracle import assert_close, make, values
 
@@ -48,8 +50,14 @@ def test_sort_of_runs_that_do_not_interleave(cuda):
     assert x.argsort().tolist() == x.argsort(descending=True).tolist()[::-1] == list(range(9000))
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 5000])
-def test_random_keys_are_ordered_stably_even_if_their_top_bits_tie(size, cuda):
+@pytest.mark.parametrize("size", [1, 2, 7, 2100])
+@pytest.mark.parametrize("few", [0, ordering.FEW_KEYS])
+def test_random_keys_are_ordered_stably_even_if_their_top_bits_tie(
+    size, few, cuda, monkeypatch, request
+):
+    monkeypatch.setattr(ordering, "FEW_KEYS", few)
+    find_plan.cache_clear()
+    request.addfinalizer(find_plan.cache_clear)
     keys = RANDOM.integers(0, 2**63 - 4, size)
     keys = RANDOM.choice(keys, size) + RANDOM.integers(0, 3, size)
     found = ORDER_OF_RANDOM_KEYS(make(minifw, keys, cuda))

@@ -156,6 +156,9 @@ class CudaBackend(Backend):
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         return self.runtime.allocate(nbytes)
 
+    def release_unused(self) -> None:
+        self.runtime.release_unused()
+
     def upload(self, pointer: int, array: Array) -> None:
         if array.size:
             self.runtime.upload(pointer, array)

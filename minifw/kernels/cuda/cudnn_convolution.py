@@ -106,10 +106,19 @@ class Convolution:
             self.graph.build_plan_at_index(self.choice)
 
 
+def _is_quicker_as_a_product(geometry: Any, element: dtypes.dtype) -> bool:
+    """An input gradient over tiles is a product and a permutation, which beat the plain engines."""
+    is_plain = element is dtypes.float32 and not process.numerics.tf32_convolutions
+    is_strided = any(axis.stride > 1 for axis in geometry.window)
+    return is_plain and is_strided and geometry.has_tiles
+
+
 def plan_convolution(backend: CudaBackend, signature: Signature, *, node: str) -> Plan | None:
     geometry, tensors = signature.settings["geometry"], tensors_of(signature)
     is_suitable = all(x.numel and x.dtype in DATA_TYPES for x in tensors)
     if not (backend.runtime.has_libraries and signature.aligned and is_suitable):
+        return None
+    if node == "conv_dgrad" and _is_quicker_as_a_product(geometry, tensors[0].dtype):
         return None
     # cuDNN tells the order from the strides, so those of size-one dimensions must follow it too.
     order = channels_last_order(len(geometry.x)) if geometry.channels_last else None

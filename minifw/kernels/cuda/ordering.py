@@ -15,6 +15,7 @@ from minifw.kernels.shaping import all_contiguous, ceil_div
 ITEMS = 8  # what a thread holds at once
 TILE = THREADS * ITEMS
 SCAN_THREADS = 2**18  # enough to fill a card; with fewer, lines are cut into chunks
+FEW_KEYS = 2**16  # up to here, the launches of a bucket sort take longer than its work
 
 
 def _scan(
@@ -83,10 +84,22 @@ def plan_argsort(backend: CudaBackend, signature: Signature) -> Plan | None:
     return Plan(launch, min(len(widths), 2) * buffer_bytes, 1 + len(widths))
 
 
+def _order_few(backend: CudaBackend, size: int) -> Plan:
+    kernel = Kernel(backend, "order_few", 1024, ROW_THREADS=1024)
+    blocks = next_power_of_two(ceil_div(size, 512))
+
+    def launch(arguments: Sequence[Any]) -> None:
+        kernel(blocks, *arguments[:3], arguments[2] + 8 * size, size, 64 - blocks.bit_length())
+
+    return Plan(launch, 12 * size)
+
+
 def plan_order_of_random_keys(backend: CudaBackend, signature: Signature) -> Plan | None:
     size = signature.inputs[0].numel
     if not all_contiguous(signature) or size >= 2**31:
         return None
+    if size <= FEW_KEYS:
+        return _order_few(backend, size)
     clear, count, place, rank = (
         Kernel(backend, "bucket_sort", THREADS, STAGE=stage)
         for stage in ("clear", "count", "place", "rank")

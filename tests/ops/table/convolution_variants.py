@@ -89,7 +89,10 @@ ENTRIES = [
     ),
     composite(
         "F.conv_transpose3d",
-        [Sample(VOLUMES, small(4, 3, 2, 3, 3), t(3), (1, 2, 3), 1, (0, 1, 2))],
+        [
+            Sample(VOLUMES, small(4, 3, 2, 3, 3), t(3), (1, 2, 3), 1, (0, 1, 2)),
+            Sample(VOLUMES, small(4, 1, 2, 1, 3), stride=(2, 1, 3), groups=2),
+        ],
         ("float32", "float64"),
         oracle=with_channels(in_float64(F.conv_transpose3d)),
     ),

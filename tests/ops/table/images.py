@@ -160,7 +160,12 @@ CONVOLUTIONS = [
     ),
     Entry(
         "F.fold",
-        [Sample(t(2, 18, 9), (5, 6), (2, 3), 1, 1, 2), Sample(t(8, 12), (5, 6), 2, dilation=2)],
+        [
+            Sample(t(2, 18, 9), (5, 6), (2, 3), 1, 1, 2),
+            Sample(t(8, 12), (5, 6), 2, dilation=2),
+            Sample(t(2, 12, 4), (4, 6), (2, 3), stride=(2, 3)),
+            Sample(t(2, 12, 4), (5, 6), (2, 3), stride=(2, 3)),
+        ],
         WIDE,
         [refuses(RuntimeError, r"\(N, C \* 4, 20\)", t(2, 8, 19), (5, 6), 2)],
     ),
