@@ -9,6 +9,7 @@ import minifw
 from minifw import nn
 from minifw.autograd import grad
 from minifw.compiler.passes import head
+from minifw.core.backend import backend_for
 from minifw.nn import functional as F
 from tests.compiler.patterns import near_misses
 from tests.compiler.twins import check, grads, randn
@@ -132,6 +133,19 @@ def written_between(x, gain, shift):
 )
 def test_row_groups_change_no_result(cuda, function):
     differentiated(function, cuda, (6, 6))
+
+
+def test_widths_share_a_row_groups_kernel(cuda):
+    def centred(x):
+        return x - x.amax(-1, True)
+
+    loaded, built = backend_for(cuda).load.cache_info, []
+    for width in 129, 191, 255:
+        x, compiled = randn(3, width, device=cuda), minifw.compile(centred)
+        found = compiled(x).cpu()
+        assert launches(compiled) == {"row_group": 1} and minifw.equal(found, centred(x.cpu()))
+        built.append(loaded().currsize)
+    assert built[0] == built[-1]
 
 
 def test_a_rows_division_by_one_number_is_rounded_like_any_other(cuda):

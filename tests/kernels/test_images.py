@@ -1,5 +1,7 @@
 """Batch norm's and pooling's kernels, and cuDNN, in both orders and at sizes that fill a grid."""
 
+import functools
+
 import pytest
 
 import minifw
@@ -185,6 +187,13 @@ def test_cudnn_convolves_in_full_precision(shapes, settings, dtype, channels_las
         y = convolve(x, weight)
         minifw.autograd.grad(y, [x, weight], y.detach())
     assert bool(counts) == (dtype is minifw.float64), "only float64 runs the definition"
+
+
+@pytest.mark.gpu
+@ORDERS
+def test_a_large_transposed_convolution_over_tiles(channels_last, cuda):
+    inputs = [minifw.randn(9, 8, 64, 64), minifw.randn(8, 16, 4, 4)]
+    check(functools.partial(F.conv_transpose2d, stride=4), inputs, cuda, channels_last)
 
 
 @pytest.mark.gpu

@@ -26,5 +26,6 @@ KERNEL(THREADS) {
       }
     }
   EACH(step, 5) facts |= __shfl_xor_sync(~0u, facts, 1 << step);
-  if (lane() == 0) reinterpret_cast<uint8*>(sight.summary_at(query, key))[threadIdx.x / 32] = facts;
+  const int byte = threadIdx.x / 32 + lane() * THREADS / 32;  // two warps also fill the word's rest
+  if (byte < 4) reinterpret_cast<uint8*>(sight.summary_at(query, key))[byte] = facts;
 }

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -110,7 +111,8 @@ def _is_quicker_as_a_product(geometry: Any, element: dtypes.dtype) -> bool:
     """An input gradient over tiles is a product and a permutation, which beat the plain engines."""
     is_plain = element is dtypes.float32 and not process.numerics.tf32_convolutions
     is_strided = any(axis.stride > 1 for axis in geometry.window)
-    return is_plain and is_strided and geometry.has_tiles
+    is_large = math.prod(geometry.x) > 2**23  # else the host's time for several ops outweighs it
+    return is_plain and is_strided and is_large and geometry.has_tiles
 
 
 def plan_convolution(backend: CudaBackend, signature: Signature, *, node: str) -> Plan | None:

@@ -1,7 +1,7 @@
 // row_group: a formula of elementwise steps and folds, such as a norm that has no kernel of its
 // own.
 //
-// Reads   tensors that broadcast to (rows, WIDTH), with any strides, and numbers
+// Reads   tensors that broadcast to (rows, width), with any strides, and numbers
 // Writes  such tensors, or one value per row; and for each sum down the rows, this block's part,
 //         which finish_sums then adds up
 //
@@ -13,34 +13,35 @@
 
 struct Args {
   Word operands[OPERANDS];  // inputs, then outputs
-  int64 rows;
+  int64 rows, width;
   int64 steps[OPERANDS];  // along a row
   Strides<OPERANDS, RANK> strides;
 };
 
-constexpr int PACKS = (WIDTH / VECTOR + ROW_THREADS - 1) / ROW_THREADS;
 template <class T> using Row = Pack<T, VECTOR>[PACKS];
 
 INLINE int column_of(int pack) { return (pack * ROW_THREADS + row_lane()) * VECTOR; }
-INLINE bool in_row(int pack) {
-  return WIDTH % (ROW_THREADS * VECTOR) == 0 || column_of(pack) < WIDTH;
-}
+INLINE int width_of(const Args& args) { return FULL ? PACKS * ROW_THREADS * VECTOR : args.width; }
+INLINE bool in_row(const Args& args, int pack) { return FULL || column_of(pack) < width_of(args); }
 
 #define EACH_PACK_IN_ROW \
   EACH(pack, PACKS)      \
-    if (in_row(pack))
+    if (in_row(args, pack))
 #define EACH_ELEMENT EACH_PACK_IN_ROW EACH(lane, VECTOR)
 #define AT(T, operand) (static_cast<T*>(args.operands[operand].pointer) + offsets[operand])
 
 #define EXPECT(T, operand) \
-  if (has_next) prefetch_row(static_cast<T*>(args.operands[operand].pointer) + next[operand], WIDTH)
+  if (has_next)            \
+  prefetch_row(static_cast<T*>(args.operands[operand].pointer) + next[operand], width_of(args))
 
-template <class T> INLINE void read(Row<T>& row, const T* start, int64 step) {
-  EACH_PACK_IN_ROW row[pack] = load<T, VECTOR>(start + column_of(pack) * (VECTOR > 1 ? 1 : step));
+template <class T> INLINE void read(const Args& args, int operand, const T* start, Row<T>& row) {
+  const int64 step = VECTOR > 1 ? 1 : args.steps[operand];
+  EACH_PACK_IN_ROW row[pack] = load<T, VECTOR>(start + column_of(pack) * step);
 }
 
-template <class T, class Value> INLINE void write(T* start, int64 step, const Row<Value>& row) {
-  EACH_PACK_IN_ROW store(start + column_of(pack) * (VECTOR > 1 ? 1 : step), row[pack]);
+template <class T> INLINE void write(const Args& args, int operand, T* start, const Row<T>& row) {
+  const int64 step = VECTOR > 1 ? 1 : args.steps[operand];
+  EACH_PACK_IN_ROW store(start + column_of(pack) * step, row[pack]);
 }
 
 // A row's many divisions by one number. One Newton step makes each product with the inverse the
@@ -53,15 +54,15 @@ INLINE float divide_by_inverse(float x, float y) {
   return fabs(quotient) > 0 ? quotient : rough;  // which keeps infinities, and a zero's sign
 }
 
-INLINE void finish_columns(Word partials, const Row<Sum>& sums) {
-  Sum* own = static_cast<Sum*>(partials.pointer) + int64(blockIdx.x) * WIDTH;
-  EACH(pack, PACKS) store_column_sums(own + column_of(pack), sums[pack], in_row(pack));
+INLINE void finish_columns(const Args& args, int operand, const Row<Sum>& sums) {
+  Sum* own = static_cast<Sum*>(args.operands[operand].pointer) + int64(blockIdx.x) * width_of(args);
+  EACH(pack, PACKS) store_column_sums(own + column_of(pack), sums[pack], in_row(args, pack));
 }
 
-INLINE void finish_total(Word partials, const Row<Sum>& sums) {
+INLINE void finish_total(const Args& args, int operand, const Row<Sum>& sums) {
   Sum total = 0;
   EACH_ELEMENT total += sums[pack][lane];
-  Sum* own = static_cast<Sum*>(partials.pointer) + blockIdx.x;
+  Sum* own = static_cast<Sum*>(args.operands[operand].pointer) + blockIdx.x;
   store_column_sums(own, Pack<Sum, 1>{row_sum(total)}, row_lane() == 0);
 }
 

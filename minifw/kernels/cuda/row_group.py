@@ -52,7 +52,7 @@ class Code:
         else:
             self._varies.add(i)
             name = operand.dtype.name
-            self.steps.append(f"Row<{name}> r{i}; read(r{i}, AT({name}, {i}), args.steps[{i}]);")
+            self.steps.append(f"Row<{name}> r{i}; read(args, {i}, AT({name}, {i}), r{i});")
             if operand.strides[-1] == 1 and any(operand.strides[:-1]):
                 self.steps.append(f"EXPECT({name}, {i});")
 
@@ -96,13 +96,13 @@ class Code:
         name = layout.dtype.name
         if source in self._sums:
             part = "columns" if self._sums[source] is Along.COLUMNS else "total"
-            self.finish.append(f"finish_{part}(args.operands[{i}], r{source});")
+            self.finish.append(f"finish_{part}(args, {i}, r{source});")
         elif layout.strides[-1] == 0:
             store = f"*AT({name}, {i}) = convert<{name}>(v{source});"
             self.steps.append(f"if (active && row_lane() == 0) {store}")
         else:
             fill = f"EACH_ELEMENT out[pack][lane] = convert<{name}>({self._element(source)});"
-            store = f"write(AT({name}, {i}), args.steps[{i}], out);"
+            store = f"write(args, {i}, AT({name}, {i}), out);"
             self.steps.append(f"if (active) {{ Row<{name}> out; {fill} {store} }}")
 
     def constants(self) -> dict[str, Any]:
@@ -134,6 +134,7 @@ def plan_row_group(backend: CudaBackend, signature: Signature) -> Plan:
     )
     wanted = max(ceil_div(width, ELEMENTS_PER_THREAD), min(width // vector, WARP))
     row_threads = next_power_of_two(wanted)
+    packs, rest = divmod(width, row_threads * vector)
     threads, rows = max(THREADS, row_threads), Layout.dense(dtypes.bool, shape).numel // width
     blocks, summed = ceil_div(rows, threads // row_threads), summed_outputs(formula, inputs)
     if summed:
@@ -150,12 +151,13 @@ def plan_row_group(backend: CudaBackend, signature: Signature) -> Plan:
         OPERANDS=len(operands),
         RANK=len(sizes),
         ROW_THREADS=row_threads,
-        WIDTH=width,
+        PACKS=next_power_of_two(packs + 1) if rest else packs,  # so that many widths share a kernel
+        FULL=not rest,
         VECTOR=vector,
         WALKS=bool(summed),
         **Code(formula, operands, inputs).constants(),
     )
-    fields = rows, *(each[-1] for each in strides), *strides_fields(sizes, steps)
+    fields = rows, width, *(each[-1] for each in strides), *strides_fields(sizes, steps)
 
     def launch(arguments: Sequence[Any]) -> None:
         *words, workspace = arguments
