@@ -4,7 +4,8 @@
     python -m tests.sanitizer --tools racecheck --shards 64 --only 0 1 2 3
 
 It fails if the sanitizer reports anything, or if a test fails. It also lists the .cu files that
-no test launched. This file is the pytest plugin of each shard too.
+no test launched. Use compute-sanitizer 2026.4 or later: under 2025.3, racecheck crashes in the
+libraries' kernels for Hopper. This file is the pytest plugin of each shard too.
 """
 
 import argparse
@@ -47,7 +48,7 @@ def pytest_configure(config):
         launch(kernel, *arguments)
 
     process.unshared_memory, Kernel.__call__ = True, noted
-    # Timing reads memory that holds nothing yet, and racecheck has crashed in graphs.
+    # Before a capture, algorithms are timed on memory that holds nothing yet.
     CudaBackend.capture = Backend.capture
     PLANNERS.update({name: zeroing_for_libraries(planner) for name, planner in PLANNERS.items()})
 
@@ -90,6 +91,8 @@ def run_shard(tool, index, args, launched):
     sanitizer += ["--report-api-errors", "no"]  # asking whether memory is pinned may fail
     if tool != "initcheck":  # which must also see what the libraries' kernels write
         sanitizer += ["--kernel-name", "kns=minifw_"]
+    if tool == "racecheck":  # the commonest kernel has no shared memory
+        sanitizer += ["--kernel-name-exclude", "kns=minifw_map"]
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "tests.sanitizer", *args.tests]
     pytest += [f"--device={args.device}", f"--launched={launched}"]
     command = [*sanitizer, *pytest, "--shard", str(index), str(args.shards)]

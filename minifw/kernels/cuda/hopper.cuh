@@ -38,9 +38,8 @@ struct Barrier {
   }
 };
 
-INLINE void show_barriers_to_copy_engine() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+// Order this thread's use of shared memory, reads too, before later copies. A barrier does not.
+INLINE void hand_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Start copying the map's box at (row, column). What lies outside the tensor arrives as zeros.
 INLINE void copy_box(void* target, const TensorMap& map, int row, int column, Barrier& done) {

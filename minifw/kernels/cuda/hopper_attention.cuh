@@ -122,5 +122,5 @@ INLINE bool is_hidden(int i, int first, int keys) {
 
 template <int COUNT> INLINE void prepare(Barrier (&barriers)[COUNT]) {
   EACH(i, COUNT) barriers[i].init(1);
-  show_barriers_to_copy_engine();
+  hand_to_copy_engine();
 }

@@ -76,6 +76,7 @@ KERNEL(THREADS, 3) {
     start_adding(grad_k, grad_scores, q);
     close_batch();
     finish_batches<0>(grad_v, grad_k);
+    hand_to_copy_engine();  // `rows` has been read
   }
   rotate(grad_k, args.angles, batch, key, args.keys);
   __syncthreads();

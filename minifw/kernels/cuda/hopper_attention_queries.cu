@@ -58,6 +58,7 @@ KERNEL(THREADS, 3) {
   hold(grad, shared.grad);
   hold(out, shared.k[STAGES - 1]);
   multiply_rows(flow, grad, out);
+  hand_to_copy_engine();  // the stage that held `out`
   EACH(half, 2) {
     Rows& rows = args.rows[own_block()];
     if (lane() % 4 == 0) rows.shift[row_of(2 * half)] = shift[half];

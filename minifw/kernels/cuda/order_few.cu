@@ -1,4 +1,4 @@
-// order_few: what bucket_sort.cu does, in one launch, for keys so few that every block can read all.
+// order_few: what bucket_sort.cu does, in one launch, for so few keys that each block reads all.
 //
 // A key's top bits name its block. The block counts the keys of earlier blocks, collects its own
 // after them, and ranks those by comparing each with each.

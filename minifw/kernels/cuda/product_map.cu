@@ -208,7 +208,7 @@ KERNEL(THREADS, 1) {
       shared.band_full[band].init(WARPGROUP);
       shared.band_free[band].init(TEAM);
     }
-    show_barriers_to_copy_engine();
+    hand_to_copy_engine();
   }
   __syncthreads();
 
