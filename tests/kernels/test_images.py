@@ -191,7 +191,11 @@ def test_cudnn_convolves_in_full_precision(shapes, settings, dtype, channels_las
 
 @pytest.mark.gpu
 @ORDERS
-def test_a_large_transposed_convolution_over_tiles(channels_last, cuda):
+@pytest.mark.parametrize("of_products", ["highest", "high"])
+def test_a_large_transposed_convolution_over_tiles(of_products, channels_last, cuda, request):
+    """It may run as a product, but not in the TF32 that only products are allowed."""
+    minifw.set_float32_matmul_precision(of_products)
+    request.addfinalizer(lambda: minifw.set_float32_matmul_precision("highest"))
     inputs = [minifw.randn(9, 8, 64, 64), minifw.randn(8, 16, 4, 4)]
     check(functools.partial(F.conv_transpose2d, stride=4), inputs, cuda, channels_last)
 

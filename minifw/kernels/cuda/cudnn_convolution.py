@@ -109,7 +109,10 @@ class Convolution:
 
 def _is_quicker_as_a_product(geometry: Any, element: dtypes.dtype) -> bool:
     """An input gradient over tiles is a product and a permutation, which beat the plain engines."""
-    is_plain = element is dtypes.float32 and not process.numerics.tf32_convolutions
+    allows_tf32 = (
+        process.numerics.tf32_convolutions or process.numerics.product_precision != "highest"
+    )
+    is_plain = element is dtypes.float32 and not allows_tf32
     is_strided = any(axis.stride > 1 for axis in geometry.window)
     is_large = math.prod(geometry.x) > 2**23  # else the host's time for several ops outweighs it
     return is_plain and is_strided and is_large and geometry.has_tiles

@@ -28,7 +28,10 @@ DIVISION = "x / y"
 
 
 class Code:
-    """The formula as C++. Value i is the Row `r{i}` if it varies along a row, and else `v{i}`."""
+    """The formula as C++. Value i is the Row `r{i}` if it varies along a row, and else `v{i}`.
+
+    Rows start as zeros. Else the packs past the end would stay alive across turns, and spill.
+    """
 
     def __init__(self, formula: Formula, operands: Sequence[Any], inputs: int) -> None:
         self.set_up: list[str] = []
@@ -52,7 +55,7 @@ class Code:
         else:
             self._varies.add(i)
             name = operand.dtype.name
-            self.steps.append(f"Row<{name}> r{i}; read(args, {i}, AT({name}, {i}), r{i});")
+            self.steps.append(f"Row<{name}> r{i} = {{}}; read(args, {i}, AT({name}, {i}), r{i});")
             if operand.strides[-1] == 1 and any(operand.strides[:-1]):
                 self.steps.append(f"EXPECT({name}, {i});")
 
@@ -73,7 +76,7 @@ class Code:
             quick = loop.replace(DIVISION, "divide_by_inverse(x, y)")
             value = f"widen(convert<{divisor.dtype.name}>(v{divisor.source}))"
             loop = f"if (has_inverse({value})) {{ {quick} }} else {{ {loop} }}"
-        self.steps.append(f"Row<{step.result.name}> r{i}; {loop}")
+        self.steps.append(f"Row<{step.result.name}> r{i} = {{}}; {loop}")
 
     def _fold(self, i: int, step: Step) -> None:
         assert step.fold is not None
@@ -103,7 +106,7 @@ class Code:
         else:
             fill = f"EACH_ELEMENT out[pack][lane] = convert<{name}>({self._element(source)});"
             store = f"write(args, {i}, AT({name}, {i}), out);"
-            self.steps.append(f"if (active) {{ Row<{name}> out; {fill} {store} }}")
+            self.steps.append(f"if (active) {{ Row<{name}> out = {{}}; {fill} {store} }}")
 
     def constants(self) -> dict[str, Any]:
         parts = {"SET_UP": self.set_up, "STEPS": self.steps, "FINISH": self.finish}
