@@ -1,6 +1,6 @@
 // embedding: rows[t] = table[ids[t]], or, backward, table[ids[t]] += rows[t].
 //
-// Needs   contiguous tensors, VECTOR dividing the width, and for backward a zeroed table
+// Needs   contiguous tensors, VECTOR dividing the width, and for backward a `TableGradient`
 //
 // Backward adds with atomics in float32 or wider, so repeated ids sum in no fixed order.
 // A bad id reads zeros and adds nothing.
@@ -10,6 +10,7 @@ struct Args {
   Table* table;
   const Id* ids;
   Rows* rows;
+  const int32* uses;
   int64 count, width, size, padding;
   IndexCheck check;
 };
@@ -24,5 +25,5 @@ KERNEL(THREADS) {
   if (!BACKWARD)
     store(args.rows + first, valid ? load<Table, VECTOR>(place) : Pack<Table, VECTOR>{});
   else if (valid && id != args.padding)
-    add_atomically(place, load<Table, VECTOR>(args.rows + first));
+    add_to_row(place, load<Table, VECTOR>(args.rows + first), is_used_once(args.uses, id));
 }

@@ -15,3 +15,11 @@ template <class T, int N> INLINE void add_atomically(T* address, const Pack<T, N
   if constexpr (is_float<T>)
     EACH(i, N) atomicAdd(address + i, values[i]);
 }
+
+// `uses` is null, or what count_lookups found. A row that is used once has not been zeroed.
+INLINE bool is_used_once(const int32* uses, int64 id) { return uses && uses[id] == 1; }
+
+template <class T, int N> INLINE void add_to_row(T* address, const Pack<T, N>& values, bool alone) {
+  if (alone) store(address, values);
+  else add_atomically(address, values);
+}

@@ -9,6 +9,7 @@ from minifw.core.backend import Plan, Signature
 from minifw.core.layout import Layout, Shape
 from minifw.core.state import process
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
+from minifw.kernels.cuda.embedding import TableGradient
 from minifw.kernels.cuda.reduce import ColumnSums
 from minifw.kernels.cuda.shaping import (
     THREADS,
@@ -146,9 +147,11 @@ class Lookups:
         self._sizes = [(x.shape[0], y.dtype.itemsize) for x, y in zip(tables, ids, strict=True)]
         self._last = *strides_fields(sizes, steps), *backend.index_check("embedding_sum_layer_norm")
 
-    def fields(self, tables: Sequence[int], ids: Sequence[int]) -> list[int]:
-        each = zip(tables, ids, self._sizes, strict=True)
-        return [*(x for table, places, sizes in each for x in (table, places, *sizes)), *self._last]
+    def fields(
+        self, tables: Sequence[int], ids: Sequence[int], uses: Sequence[int] = ()
+    ) -> list[int]:
+        each = zip(tables, ids, uses or [0] * self.count, self._sizes, strict=True)
+        return [*(x for *pointers, sizes in each for x in (*pointers, *sizes)), *self._last]
 
 
 def plan_embedding_norm(backend: CudaBackend, signature: Signature) -> Plan | None:
@@ -181,18 +184,25 @@ def plan_embedding_norm_backward(backend: CudaBackend, signature: Signature) -> 
     plan = plan_backward(backend, as_norm, **lookups.constants) if may_add else None
     if plan is None:
         return None
-    count = lookups.count
+    count, rows = lookups.count, grad.numel // grad.shape[-1]
+    gradients = {
+        index: TableGradient(backend, table, ids, rows, aligned=signature.aligned)
+        for index, (table, ids) in enumerate(zip(grad_tables, operands[count:], strict=True))
+        if table
+    }
 
     def launch(arguments: Sequence[Any]) -> None:
         grad, weight, *operands = arguments[: 2 + 2 * count]
         to_weight, to_shift, *to_tables, workspace = arguments[2 + 2 * count :]
-        for target, layout in zip(to_tables, grad_tables, strict=True):
-            if layout:
-                backend.runtime.zero(target, layout.nbytes)
-        h, to_h = (lookups.fields(x, operands[count:]) for x in (operands[:count], to_tables))
+        ids, uses = operands[count:], [0] * count
+        for index, gradient in gradients.items():
+            uses[index] = gradient.prepare(to_tables[index], ids[index], workspace)
+            workspace += gradient.workspace
+        h, to_h = lookups.fields(operands[:count], ids), lookups.fields(to_tables, ids, uses)
         plan.launch((grad, 0, *h, weight, 0, 0, 0, to_h, to_weight, to_shift, 0, 0, workspace))
 
-    return Plan(launch, plan.workspace, plan.kernels + len(wanted))
+    parts: list[Plan | TableGradient] = [plan, *gradients.values()]
+    return Plan(launch, sum(x.workspace for x in parts), sum(x.kernels for x in parts))
 
 
 PLANNERS = {

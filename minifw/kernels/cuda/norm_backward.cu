@@ -10,7 +10,7 @@
 //
 // Bandwidth-bound. A few blocks per multiprocessor walk down the rows, with their column sums in
 // registers: no atomics, so the result repeats bit for bit. Only tables' gradients are added
-// atomically, into zeroed memory: see norm_rows.cuh.
+// atomically: see norm_rows.cuh.
 #include "norm_rows.cuh"
 
 struct Args {

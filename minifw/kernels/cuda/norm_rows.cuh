@@ -11,6 +11,7 @@ template <class T, int COUNT = TABLES> struct Rows {
   struct {
     T* table;  // null for a gradient that nobody wants
     const void* ids;
+    const int32* uses;  // see `is_used_once`
     int64 size, id_bytes;
   } lookups[COUNT];
   Strides<COUNT, ID_RANK> strides;  // from a row to its place in each tensor of ids
@@ -18,6 +19,7 @@ template <class T, int COUNT = TABLES> struct Rows {
 
   struct Row {
     T* starts[COUNT];  // null after a bad id, which then reads zeros and adds nothing
+    bool alone[COUNT];
 
     INLINE Values read(int column) const {
       Values terms[COUNT] = {};
@@ -33,7 +35,7 @@ template <class T, int COUNT = TABLES> struct Rows {
         Pack<T, VECTOR> terms;
         EACH(i, VECTOR) terms[i] = values[i];
         EACH(t, COUNT)
-          if (starts[t]) add_atomically(starts[t] + column, terms);
+          if (starts[t]) add_to_row(starts[t] + column, terms, alone[t]);
       }
     }
   };
@@ -48,7 +50,9 @@ template <class T, int COUNT = TABLES> struct Rows {
         const void* ids = lookups[t].ids;
         const int64 id = lookups[t].id_bytes == 8 ? static_cast<const int64*>(ids)[offsets[t]]
                                                   : static_cast<const int32*>(ids)[offsets[t]];
-        if (check.passes(id, lookups[t].size)) found.starts[t] = lookups[t].table + id * WIDTH;
+        if (!check.passes(id, lookups[t].size)) continue;
+        found.starts[t] = lookups[t].table + id * WIDTH;
+        found.alone[t] = is_used_once(lookups[t].uses, id);
       }
     return found;
   }
