@@ -52,8 +52,10 @@ def step_lines(formula: Formula, inputs: int) -> list[str]:
     """A line per step. Value i is `v{i}`, numbered like `Operand.source`."""
     lines = []
     for i, step in enumerate(formula.steps, inputs):
+        # A copy is not widened: the compiler would round each half again.
+        widen = "" if step.expression == "x" else "widen"
         operands = " ".join(
-            f"const auto {x.name} = widen(convert<{x.dtype.name}>(v{x.source}));"
+            f"const auto {x.name} = {widen}(convert<{x.dtype.name}>(v{x.source}));"
             for x in step.operands
         )
         result = step.result.name

@@ -80,7 +80,7 @@ ABS = Elementwise("abs", np.abs, "absolute(x)", numeric, x=lambda grad, x: grad 
 SIGN = Elementwise(
     "sign",
     lambda x: 1 * (x > 0) - (x < 0),
-    "x > 0 ? 1.f : x < 0 ? -1.f : 0.f",
+    "float(x > 0) - float(x < 0)",
     promoted,
     x=zero_gradient,
 )

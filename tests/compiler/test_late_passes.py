@@ -57,6 +57,8 @@ def peak_norm(x, gain, shift):
         (l1_norm, (3, 7, 40), minifw.float32),
         (l1_norm, (70, 5), minifw.float64),
         (l1_norm, (3, 1100), minifw.float32),
+        (l1_norm, (9, 320), minifw.float32),
+        (peak_norm, (9, 384), minifw.bfloat16),
         (annotated_norm, (9, 24), minifw.float32),
         (peak_norm, (2, 5, 24), minifw.bfloat16),
     ],
@@ -133,6 +135,15 @@ def written_between(x, gain, shift):
 )
 def test_row_groups_change_no_result(cuda, function):
     differentiated(function, cuda, (6, 6))
+
+
+@pytest.mark.parametrize("width", [6, 41, 300])
+def test_the_places_past_a_rows_end_reach_no_sum(cuda, width):
+    def nan_at_zero(x, gain, shift):
+        ones = x.detach() / x.detach()
+        return gain * x * ones + shift[0] * ones * (x * ones).mean(-1, True)
+
+    assert "row_group" in launches(differentiated(nan_at_zero, cuda, (5, width)))
 
 
 def test_widths_share_a_row_groups_kernel(cuda):

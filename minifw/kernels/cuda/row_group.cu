@@ -28,30 +28,36 @@ INLINE bool in_row(const Args& args, int pack) { return FULL || column_of(pack) 
   EACH(pack, PACKS)      \
     if (in_row(args, pack))
 #define EACH_ELEMENT EACH_PACK_IN_ROW EACH(lane, VECTOR)
+// Steps run past the row's end too, on zeros: a branch in each would cost more than the work.
+#define EACH_PLACE  \
+  EACH(pack, PACKS) \
+    EACH(lane, VECTOR)
 #define AT(T, operand) (static_cast<T*>(args.operands[operand].pointer) + offsets[operand])
 
-#define EXPECT(T, operand) \
-  if (has_next)            \
-  prefetch_row(static_cast<T*>(args.operands[operand].pointer) + next[operand], width_of(args))
+#define EXPECT(T, operand, count) \
+  if (has_next) prefetch_row(static_cast<T*>(args.operands[operand].pointer) + next[operand], count)
 
 template <class T> INLINE void read(const Args& args, int operand, const T* start, Row<T>& row) {
   const int64 step = VECTOR > 1 ? 1 : args.steps[operand];
   EACH_PACK_IN_ROW row[pack] = load<T, VECTOR>(start + column_of(pack) * step);
 }
 
-template <class T> INLINE void write(const Args& args, int operand, T* start, const Row<T>& row) {
+template <class T, class Value>
+INLINE void write(const Args& args, int operand, T* start, const Row<Value>& row) {
   const int64 step = VECTOR > 1 ? 1 : args.steps[operand];
   EACH_PACK_IN_ROW store(start + column_of(pack) * step, row[pack]);
 }
 
-// A row's many divisions by one number. One Newton step makes each product with the inverse the
-// rounded quotient, at a third of a division's instructions. If x is under 1e-30, the last bit may
-// differ.
-INLINE bool has_inverse(float y) { return fabs(y) > 1e-30f && fabs(y) < 1e30f; }
+// A row's many divisions by one positive number. One Newton step makes each product with the
+// inverse the rounded quotient, at a third of a division's instructions. If x is under 1e-30, the
+// last bit may differ.
+INLINE bool has_inverse(float y) { return y > 1e-30f && y < 1e30f; }
 INLINE float divide_by_inverse(float x, float y) {
-  const float inverse = 1 / y, rough = x * inverse;
-  const float quotient = fma(fma(-y, rough, x), inverse, rough);
-  return fabs(quotient) > 0 ? quotient : rough;  // which keeps infinities, and a zero's sign
+  const float inverse = 1 / y;
+  float quotient = x * inverse;
+  // The excess is subtracted, since adding a shortfall would lose a zero's sign.
+  if (fabs(quotient) < highest<float>()) quotient = fma(-fma(y, quotient, -x), inverse, quotient);
+  return quotient;
 }
 
 INLINE void finish_columns(const Args& args, int operand, const Row<Sum>& sums) {

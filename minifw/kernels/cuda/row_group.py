@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,10 +29,7 @@ DIVISION = "x / y"
 
 
 class Code:
-    """The formula as C++. Value i is the Row `r{i}` if it varies along a row, and else `v{i}`.
-
-    Rows start as zeros. Else the packs past the end would stay alive across turns, and spill.
-    """
+    """The formula as C++. Value i is the Row `r{i}` if it varies along a row, and else `v{i}`."""
 
     def __init__(self, formula: Formula, operands: Sequence[Any], inputs: int) -> None:
         self.set_up: list[str] = []
@@ -50,14 +48,15 @@ class Code:
     def _read(self, i: int, operand: Any) -> None:
         if not isinstance(operand, Layout):
             self.set_up.append(number_line(i, operand))
-        elif operand.strides[-1] == 0:
-            self.steps.append(f"const auto v{i} = *AT({operand.dtype.name}, {i});")
-        else:
+            return
+        name, step = operand.dtype.name, operand.strides[-1]
+        if step:
             self._varies.add(i)
-            name = operand.dtype.name
             self.steps.append(f"Row<{name}> r{i} = {{}}; read(args, {i}, AT({name}, {i}), r{i});")
-            if operand.strides[-1] == 1 and any(operand.strides[:-1]):
-                self.steps.append(f"EXPECT({name}, {i});")
+        else:
+            self.steps.append(f"const auto v{i} = *AT({name}, {i});")
+        if step in (0, 1) and any(operand.strides[:-1]):
+            self.steps.append(f"EXPECT({name}, {i}, {'width_of(args)' if step else 1});")
 
     def _element(self, source: int) -> str:
         return f"r{source}[pack][lane]" if source in self._varies else f"v{source}"
@@ -69,14 +68,14 @@ class Code:
             return
         self._varies.add(i)
         names = " ".join(f"const auto v{x} = {self._element(x)};" for x in varying)
-        loop = f"EACH_ELEMENT {{ {names} {line} {self._element(i)} = v{i}; }}"
+        loop = f"EACH_PLACE {{ {names} {line} {self._element(i)} = v{i}; }}"
         divisor = step.operands[-1]
         divides = step.expression == DIVISION and dtypes.widened(divisor.dtype) is dtypes.float32
         if divides and divisor.source not in varying:
             quick = loop.replace(DIVISION, "divide_by_inverse(x, y)")
             value = f"widen(convert<{divisor.dtype.name}>(v{divisor.source}))"
             loop = f"if (has_inverse({value})) {{ {quick} }} else {{ {loop} }}"
-        self.steps.append(f"Row<{step.result.name}> r{i} = {{}}; {loop}")
+        self.steps.append(f"Row<{step.result.name}> r{i}; {loop}")
 
     def _fold(self, i: int, step: Step) -> None:
         assert step.fold is not None
@@ -84,7 +83,7 @@ class Code:
         if step.fold.along is not Along.ROW:
             self._sums[i] = step.fold.along
             self.set_up.append(f"Row<Sum> r{i} = {{}};")
-            self.steps.append(f"if (active) EACH_ELEMENT r{i}[pack][lane] += widen({element});")
+            self.steps.append(f"if (active) EACH_PLACE r{i}[pack][lane] += widen({element});")
             return
         counts = step.operands[0].dtype is dtypes.bool and step.result is dtypes.int64
         self.steps += [
@@ -104,9 +103,11 @@ class Code:
             store = f"*AT({name}, {i}) = convert<{name}>(v{source});"
             self.steps.append(f"if (active && row_lane() == 0) {store}")
         else:
-            fill = f"EACH_ELEMENT out[pack][lane] = convert<{name}>({self._element(source)});"
-            store = f"write(args, {i}, AT({name}, {i}), out);"
-            self.steps.append(f"if (active) {{ Row<{name}> out = {{}}; {fill} {store} }}")
+            if source not in self._varies:
+                fill = f"EACH_PLACE out{i}[pack][lane] = convert<{name}>(v{source});"
+                self.steps.append(f"Row<{name}> out{i}; {fill}")
+            row = f"r{source}" if source in self._varies else f"out{i}"
+            self.steps.append(f"if (active) write(args, {i}, AT({name}, {i}), {row});")
 
     def constants(self) -> dict[str, Any]:
         parts = {"SET_UP": self.set_up, "STEPS": self.steps, "FINISH": self.finish}
@@ -137,6 +138,8 @@ def plan_row_group(backend: CudaBackend, signature: Signature) -> Plan:
     )
     wanted = max(ceil_div(width, ELEMENTS_PER_THREAD), min(width // vector, WARP))
     row_threads = next_power_of_two(wanted)
+    if width % (2 * row_threads) == 0:  # narrower accesses, if no thread is then left idle
+        vector = math.gcd(vector, width // row_threads)
     packs, rest = divmod(width, row_threads * vector)
     threads, rows = max(THREADS, row_threads), Layout.dense(dtypes.bool, shape).numel // width
     blocks, summed = ceil_div(rows, threads // row_threads), summed_outputs(formula, inputs)
