@@ -35,8 +35,8 @@ class TensorBase:
     def _pointer(self) -> int:
         if self._storage.owner is None and state.tracer is None:
             raise RuntimeError(
-                "this tensor was kept from inside a compiled step, so it has no values. "
-                "Return it from the step instead."
+                "this tensor was kept from inside a compiled step, or given to another thread "
+                "there, so it has no values. Return it from the step, and use it outside."
             )
         return self._storage.pointer + self._offset * self._layout.dtype.itemsize
 

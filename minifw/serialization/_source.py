@@ -50,7 +50,9 @@ class Source:
 
     def take(self, offset: int, nbytes: int, alignment: int) -> Array:
         if offset + nbytes > self.size:
-            raise Unreadable(f"it is cut off, with {self.size:,} of its {offset + nbytes:,} bytes")
+            raise Unreadable(
+                f"it is cut off, with {self.size:,} bytes of at least {offset + nbytes:,}"
+            )
         if self._map is not None and offset % alignment == 0:
             return self._map[offset : offset + nbytes]
         self.spend(nbytes)  # the records of an archive may overlap
