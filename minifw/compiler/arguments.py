@@ -10,6 +10,7 @@ from minifw._tensor import Tensor
 from minifw.compiler.guards import ATOMS, identity_of
 from minifw.compiler.passes.history import pass_through
 from minifw.compiler.places import Origin, Slot
+from minifw.compiler.reach import is_plain
 from minifw.compiler.tracer import Tracer
 from minifw.compiler.trees import flatten
 from minifw.core import dtypes
@@ -41,7 +42,7 @@ class Arguments:
                 described.append((number, leaf._layout, leaf._storage.backend.device, history))
             else:
                 described.append(identity_of(leaf))
-                if not isinstance(leaf, ATOMS):
+                if not is_plain(leaf):
                     self.objects.append(leaf)
         self.key = self.structure, current_modes(), *described
 

@@ -14,7 +14,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 REFLECTION = frozenset({"vars", "setattr", "asdict", "astuple", "attrgetter", "__dict__"})
-DYNAMIC_SCOPE = frozenset({"globals", "eval", "exec"})
+DYNAMIC_SCOPE = frozenset({"globals", "eval", "exec", "__import__"})
 # The opcodes that follow `getattr` in `getattr(a.b, "name", default)`, which is no reflection.
 _FIXED_GETATTR = re.compile(
     r"(PUSH_NULL )?LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_\w+ (LOAD_ATTR )*)?(PRE)?CALL "
@@ -23,7 +23,7 @@ _FIXED_GETATTR = re.compile(
 
 class Names(NamedTuple):
     globals: frozenset[str]
-    imports: frozenset[str]
+    imports: frozenset[str]  # a relative one starts with its dots
     read: frozenset[str]  # attributes that are read or set, and strings, which may name one
     called: frozenset[str]  # as in `optimizer.step()`, which cannot be reading a counter `step`
     reflects: bool  # it computes the name of an attribute
@@ -42,6 +42,15 @@ def names_in(code: CodeType) -> Names:
     attributes = [x for x in named if not x.opname.endswith("_GLOBAL")]
     read = {x.argval for x in attributes if not _is_method_call(x)}
     read.update(x for x in code.co_consts if isinstance(x, str))
+    # A class pattern follows its keywords, and an import its level and its list of names.
+    for keywords, pattern in itertools.pairwise(program):
+        if pattern.opname == "MATCH_CLASS":
+            read.update(keywords.argval, ["__match_args__"] if pattern.arg else [])
+    imports = (
+        "." * program[index - 2].argval + instruction.argval
+        for index, instruction in enumerate(program)
+        if instruction.opname == "IMPORT_NAME"
+    )
     after_getattr = (
         "".join(f"{x.opname} " for x in program[index + 1 : index + 16])
         for index, instruction in enumerate(program)
@@ -50,7 +59,7 @@ def names_in(code: CodeType) -> Names:
     computes_name = not all(map(_FIXED_GETATTR.match, after_getattr))
     return Names(
         globals=frozenset(used),
-        imports=frozenset(x.argval for x in named if x.opname == "IMPORT_NAME"),
+        imports=frozenset(imports),
         read=frozenset(read),
         called=frozenset(x.argval for x in attributes if _is_method_call(x)),
         reflects=computes_name or not REFLECTION.isdisjoint(code.co_names),

@@ -15,8 +15,11 @@ Framework objects take part through four optional members:
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import enum
 import functools
+import importlib.util
 import io
 import operator
 import os
@@ -45,13 +48,14 @@ from minifw.compiler.names import DYNAMIC_SCOPE, names_in, own_attributes, with_
 LARGEST_GUARDED = 2**14  # elements of an array or a container; guards read them all at every call
 CALLED_BY_THE_FRAMEWORK = ("forward", "backward", "setup_context")
 STANDARD_LIBRARY = os.path.dirname(os.__file__)
-CONSTRUCTORS = ("__init__", "__post_init__")
+CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 # What an object of each type passes its calls on to.
 WRAPPED: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__self__",),
     types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
@@ -59,7 +63,7 @@ WRAPPED: dict[type, tuple[str, ...]] = {
 }
 
 
-def _is_library(module: object) -> bool:
+def is_library(module: object) -> bool:
     """Whether a module's code is known to keep no state that matters to a step."""
     name = str(module)
     if name.startswith(("minifw.models", "minifw.cli")):
@@ -69,6 +73,18 @@ def _is_library(module: object) -> bool:
         file = getattr(sys.modules.get(package), "__file__", None)
         return file is None or file.startswith(STANDARD_LIBRARY)
     return package in ("minifw", "numpy", "torch")
+
+
+def is_plain(value: Any) -> bool:
+    """Whether comparing it is enough. An enum's member may have methods and attributes."""
+    return isinstance(value, ATOMS) and not isinstance(value, enum.Enum)
+
+
+def _imported(name: str, package: str | None) -> Iterator[str]:
+    """The modules that an import statement can bind."""
+    with contextlib.suppress(ImportError):  # which the statement itself would raise
+        yield importlib.util.resolve_name(name, package)
+    yield name.partition(".")[0]
 
 
 def _array_bytes(array: Any, _: None) -> bytes:
@@ -155,6 +171,8 @@ class Reach:
         self.random_sources.append(Guard(_random_state, source, None, expected, path))
 
     def _follow_named_attributes(self) -> None:
+        if "__match_args__" in self._read:
+            self._read.update(*(vars(kind).get("__match_args__", ()) for kind in self._classes))
         waiting, self._unnamed = self._unnamed, []
         for attribute in waiting:
             if self._is_named(attribute):
@@ -172,13 +190,14 @@ class Reach:
         if not (is_called or self._reflects):
             return False
         value = attribute.read(attribute.holder, attribute.name)
-        if callable(value) or isinstance(value, types.ModuleType | classmethod | property):
+        is_descriptor = hasattr(type(value), "__get__")
+        if callable(value) or is_descriptor or isinstance(value, types.ModuleType):
             # Reflection is not assumed to wander through whole packages.
             return is_called or not attribute.is_in_module
         return self._reflects and not attribute.name.startswith("__")
 
     def _visit(self, value: Any, path: str) -> None:
-        if isinstance(value, ATOMS) or id(value) in self.objects:
+        if is_plain(value) or id(value) in self.objects:
             return
         self.objects[id(value)] = value
         if type(value) in WRAPPED:
@@ -186,16 +205,19 @@ class Reach:
         elif isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, types.ModuleType):
-            if not _is_library(value.__name__):
+            if not is_library(value.__name__):
                 self._visit_members(vars(value), path, is_in_module=True)
         elif isinstance(value, type):
             self._visit_class(value)
+            self._visit_class(type(value))
             self._unvisited += ((getattr(value, name, None), path) for name in CONSTRUCTORS)
             self._unvisited += ((base, base.__name__) for base in value.__bases__)
         elif isinstance(value, Tensor):
             self._visit_tensor(value, path)
         elif isinstance(value, np.ndarray):
             self._visit_array(value, path)
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self._visit_getter(value, path)
         elif isinstance(value, random.SystemRandom | threading.local | contextvars.ContextVar):
             self.unguardable.append(f"{path}, whose state is hidden")
         elif _is_random_source(value):
@@ -217,7 +239,7 @@ class Reach:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__":  # which only serves `super()`
                 self._guard(attribute_of, cell, "cell_contents", name)
-        if _is_library(function.__globals__.get("__name__")):
+        if is_library(function.__globals__.get("__name__")):
             return
         self._guard(getattr, function, "__code__", f"the code of {label}")
         for name in ("__defaults__", "__kwdefaults__"):
@@ -236,14 +258,26 @@ class Reach:
         for name in sorted(names.globals):
             self._guard(entry_of, scope, name, name)
         self.unguardable += (f"{x}()" for x in names.globals & DYNAMIC_SCOPE if x not in scope)
-        self._unvisited += ((sys.modules.get(name), name) for name in names.imports)
+        if "import_module" in code.co_names:
+            self.unguardable.append("import_module()")
+        for statement in names.imports:
+            modules = _imported(statement, scope.get("__package__"))
+            self._unvisited += ((sys.modules.get(name), name) for name in modules)
+
+    def _visit_getter(self, getter: Any, path: str) -> None:
+        maker, arguments = made = getter.__reduce__()  # a partial, if there are keywords
+        names = [x for x in (*getattr(maker, "args", ()), *arguments) if isinstance(x, str)]
+        self._read.update(*(name.split(".") for name in names))
+        self._unvisited.append((made, path))
 
     def _visit_class(self, kind: type) -> None:
         """All but its constructors, which a step cannot run by holding an instance."""
         for owner in kind.__mro__:
-            if owner in self._classes or _is_library(owner.__module__):
+            if owner in self._classes or is_library(owner.__module__):
                 continue
             self._classes.add(owner)
+            if isinstance(owner, enum.EnumType):
+                self._visit_contents(tuple(owner), owner.__name__)
             members = vars(owner)
             self._guard(size_of, members, None, f"the attributes of {owner.__name__}")
             for name, member in members.copy().items():
@@ -265,10 +299,14 @@ class Reach:
     def _visit_array(self, array: Any, path: str) -> None:
         if array.size <= LARGEST_GUARDED:
             self._guard(_array_bytes, array, None, path)
+            if array.dtype == object:
+                self._visit_contents(tuple(array.flat), path)
         elif array.flags.writeable:
             self.unguardable.append(f"the large array {path}")
 
     def _visit_contents(self, value: Any, path: str) -> None:
+        if isinstance(value, enum.Enum):
+            self._unvisited.append((value._value_, f"{path}.value"))
         if isinstance(value, tuple | frozenset):
             self._unvisited += ((item, f"{path}[{index}]") for index, item in enumerate(value))
         if not isinstance(value, dict | types.MappingProxyType | list | deque | set):
@@ -301,7 +339,7 @@ class Reach:
             return
         self.guards.append(Guard(getattr, value, "__class__", kind, f"the class of {path}"))
         self._guard(size_of, attributes, None, f"the attributes of {path}")
-        libraries = [own_attributes(x) for x in kind.__mro__ if _is_library(x.__module__)]
+        libraries = [own_attributes(x) for x in kind.__mro__ if is_library(x.__module__)]
         if readers := getattr(kind, "_readers", ()):
             libraries = []
         for name in attributes:

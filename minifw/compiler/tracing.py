@@ -11,6 +11,7 @@ from minifw._tensor import Tensor
 from minifw.compiler.arguments import Arguments, Disguise, current_modes
 from minifw.compiler.guards import ATOMS, Guard, entry_of
 from minifw.compiler.names import CodeThatRan
+from minifw.compiler.patches import find_patches
 from minifw.compiler.places import Origin, Place, Slot
 from minifw.compiler.reach import Reach
 from minifw.compiler.tracer import Tracer
@@ -36,7 +37,8 @@ class Trace:
     def __init__(self, arguments: Arguments, roots: Mapping[str, Any], tracer: Tracer) -> None:
         self.arguments, self.tracer = arguments, tracer
         objects = {f"argument {index}": value for index, value in enumerate(arguments.objects)}
-        self._roots = {**roots, **objects, "its arguments": tuple(classes_in(arguments.structure))}
+        objects["its arguments"] = tuple(classes_in(arguments.structure))
+        self._roots = {**roots, **objects, **find_patches()}
         self.before = Reach(self._roots)
         self.disguises = [Disguise(tensor, tracer) for tensor in arguments.tensors]
 

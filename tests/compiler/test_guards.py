@@ -14,6 +14,7 @@ import pytest
 
 import minifw
 from minifw import nn, optim
+from minifw.compiler.patches import find_patches
 from minifw.nn import functional as F
 from tests.compiler.twins import check, counts, grads, mlp, randn
 
@@ -27,6 +28,8 @@ def script(source, **names):
     return scope
 
 
+MATCHED = "@dataclasses.dataclass\nclass C: k: int\nc = C(2)\ndef g():\n match c:\n  case C"
+ENUM = "import enum\nclass E(enum.Enum): A = [2]"
 # Set-up, a number that the step reads, and a statement that changes it.
 READS = {
     "global": ("k = 2", "k", "k = 3"),
@@ -67,6 +70,30 @@ READS = {
     "reflected method": (
         "k = 2\nclass C: m1 = lambda s: k\nc = C()",
         "getattr(c, f'm{1}')()",
+        "k = 3",
+    ),
+    "attrgetter": (
+        "import operator; c = types.SimpleNamespace(k=2); g = operator.attrgetter('k')",
+        "g(c)",
+        "c.k = 3",
+    ),
+    "keyword pattern": (f"{MATCHED}(k=2): return 2\n return 3", "g()", "c.k = 3"),
+    "positional pattern": (f"{MATCHED}(found): return found", "g()", "c.k = 3"),
+    "method of an enum": (f"k = 2\n{ENUM}; get = lambda s: k\nc = E.A", "c.get()", "k = 3"),
+    "attribute of an enum": (f"{ENUM}\nc = E.A; c.k = 2", "c.k", "c.k = 3"),
+    "value of an enum": (f"{ENUM}\nc = E.A", "c.value[0]", "c.value[0] = 3"),
+    "members of an enum": (ENUM, "sum(m.value[0] for m in E)", "E.A.value[0] = 3"),
+    "methodcaller": (
+        "import operator; k = 2; g = operator.methodcaller('m', n=1)\nclass C: m = lambda s, n: k",
+        "g(C())",
+        "k = 3",
+    ),
+    "__new__": ("k = 2\nclass C: __new__ = lambda c: k", "C()", "k = 3"),
+    "array of objects": ("c = np.array([{'k': 2}])", "c[0]['k']", "c[0]['k'] = 3"),
+    "metaclass": ("class M(type): k = 2\nclass C(metaclass=M): pass", "C.k", "M.k = 3"),
+    "partial method": (
+        "k = 2\nclass C: g = functools.partialmethod(lambda s, n: k, 1)\nc = C()",
+        "c.g()",
         "k = 3",
     ),
     "partial": ("c = [2]; g = functools.partial(sum, c)", "g()", "c[0] = 3"),
@@ -138,6 +165,75 @@ def test_a_module_imported_inside_the_step_is_guarded(monkeypatch):
     check(scenario, traces=2)
 
 
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from . import settings; k = settings.k",
+        "from .settings import k",
+        "import job.model; k = job.settings.k",
+    ],
+)
+def test_imports_within_a_package_are_guarded(monkeypatch, statement):
+    def scenario(compile):
+        job, settings, model = map(types.ModuleType, ["job", "job.settings", "job.model"])
+        job.settings, job.model, job.__path__, model.__package__ = settings, model, [], "job"
+        for module in job, settings, model:
+            monkeypatch.setitem(sys.modules, module.__name__, module)
+        exec(f"def step(x): {statement}; return x * k", vars(model))
+        f = compile(model.step)
+        for settings.k in (2, 2, 3, 3):
+            yield f(randn(3))
+
+    check(scenario, traces=2)
+
+
+def test_an_enum_argument_is_read_through_its_methods_too():
+    def scenario(compile):
+        scope = script(f"{ENUM}; get = lambda s: s.value[0]")
+        member, f = scope["E"].A, compile(lambda x, c: x * c.get())
+        for member.value[0] in (2, 2, 3, 3):
+            yield f(randn(3), member)
+
+    check(scenario, traces=2)
+
+
+class Scaler:
+    def __call__(self, *arguments):
+        return arguments[-1] * self.scale
+
+
+# Where a user's function is put, and a step that then calls it.
+PATCHES = {
+    "layer": (nn.Identity, "forward", lambda x: nn.Identity()(x)),
+    "function": (F, "relu", lambda x: F.relu(x)),
+    "tensor method": (minifw.Tensor, "scaled", lambda x: (x + 1).scaled(x)),
+}
+FORMS = {
+    "function": lambda scaler: lambda *arguments: scaler(*arguments),
+    "disguised": lambda scaler: functools.wraps(F.gelu)(lambda *arguments: scaler(*arguments)),
+    "decorated": lambda scaler: minifw.no_grad()(lambda *arguments: scaler(*arguments)),
+    "method": lambda scaler: scaler.__call__,
+    "partial": functools.partial,
+    "object": lambda scaler: scaler,
+}
+
+
+@pytest.mark.parametrize(("holder", "name", "step"), PATCHES.values(), ids=PATCHES)
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_code_that_is_patched_into_minifw_is_guarded(monkeypatch, holder, name, step, form):
+    def scenario(compile):
+        scaler, f = Scaler(), compile(step)
+        monkeypatch.setattr(holder, name, form(scaler), raising=False)
+        for scaler.scale in (2, 2, 3, 3):
+            yield f(randn(3))
+
+    check(scenario, traces=2)
+
+
+def test_none_of_minifws_own_code_is_taken_for_a_patch():
+    assert not find_patches()
+
+
 def test_a_dataclass_argument_is_read_through_its_methods_too():
     def scenario(compile):
         scope = script("@dataclasses.dataclass\nclass C:\n a: int\n def get(s): return s.a * k")
@@ -182,6 +278,11 @@ CANNOT_BE_REPLAYED = {
     "large array": ("a = np.ones(10**5)", "a[5] += 1; return x * float(a[5])", "large array a"),
     "large list": ("a = [1] * 10**5", "a[5] += 1; return x * a[5]", "large list a"),
     "globals": ("k = 0", "globals()['k'] += 1; return x * globals()['k']", r"globals\(\)"),
+    "module by name": (
+        "import importlib",
+        "return x * importlib.import_module('math').pi",
+        r"import_module\(\)",
+    ),
     "random": ("random.seed(0)", "return x * random.random()", "draws .* from random"),
     "numpy.random": ("", "return x * np.random.rand()", "draws .* from numpy"),
     "own source": ("r = np.random.default_rng(0)", "return x * r.random()", "draws .* from r"),
