@@ -113,13 +113,22 @@ def trainer(model, way, device, seed):
     return train
 
 
+@pytest.fixture(params=[True, False], ids=["deterministic", "tuned"])
+def deterministic(request):
+    minifw.use_deterministic_algorithms(request.param)
+    yield request.param
+    minifw.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("ways", ["eager eager", "eager step", "step step", "module step"])
-def test_two_threads_train_as_one_after_the_other(ways, device):
+def test_two_threads_train_as_one_after_the_other(ways, deterministic, device):
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)).to(device)
 
     def trainers():
         return [trainer(model, way, device, 100 * i) for i, way in enumerate(ways.split())]
 
+    if not deterministic:  # a capture times cuBLASLt's algorithms, and eager then uses its choice
+        side_by_side(*trainers())
     together = side_by_side(*trainers())
     for found, train in zip(together, trainers(), strict=True):
         for actual, expected in zip(found, train(), strict=True):
