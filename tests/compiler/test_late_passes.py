@@ -98,6 +98,19 @@ def test_backward_recomputes_what_it_can(cuda):
     assert sorted(place.layout.numel for place in forward.writes) == [64, 64, 64 * 64]
 
 
+@pytest.mark.parametrize("last", [lambda x: x, minifw.abs])
+def test_a_sum_that_backward_compares_with_its_peak_is_kept(cuda, last):
+    """Recomputed, it would be a multiply-add with one rounding, where forward's had two."""
+
+    def peaks(x, gain, shift):
+        product = x * gain
+        return x * last(product + shift).amax(-1, True) + product.detach().amin(-1, True)
+
+    compiled = differentiated(peaks, cuda, (4, 64))
+    forward = next(node for node, _ in compiled._cache.recordings[0].program._steps)
+    assert sum(place.layout.numel == 4 * 64 for place in forward.writes) == 2
+
+
 def test_a_backward_that_is_left_to_the_caller_recomputes_too(cuda):
     def scenario(compile):
         gain, f = randn(64, device=cuda, requires_grad=True), compile(peak_norm)

@@ -12,9 +12,15 @@ from minifw.compiler.passes.formulas import renumbered
 from minifw.compiler.passes.row_groups import fold_direction
 from minifw.compiler.places import Place, new_place
 from minifw.core.formula import Formula
-from minifw.ops.elementwise import Elementwise
+from minifw.ops.arithmetic import MUL
+from minifw.ops.comparison import EQ
+from minifw.ops.elementwise import COPY, Elementwise
 from minifw.ops.generated import PRODUCT_MAP
 from minifw.ops.matmul import MATMUL
+from minifw.ops.unary import ABS, NEG
+
+# These give the same bits in any kernel. A sum may merge with the product before it, or not.
+REPEATABLE = (COPY, ABS, NEG, MUL)
 
 
 def cheap_source(graph: Graph, node: Node) -> Place | None:
@@ -40,17 +46,21 @@ class Recomputation(LatePass):
     _kernel = "row_group"
 
     def run(self, graph: Graph) -> int:
+        compared = {node for node in graph if node.op is EQ}  # as amax's gradient finds its place
         # From the last, since a copy makes its own input a value that backward reads.
-        return sum(self._repeat(graph, node) for node in reversed(list(graph)))
+        return sum(self._repeat(graph, node, compared) for node in reversed(list(graph)))
 
     @staticmethod
-    def _repeat(graph: Graph, node: Node) -> bool:
+    def _repeat(graph: Graph, node: Node, compared: set[Node]) -> bool:
         made, source = node.writes[0], cheap_source(graph, node)
         readers = graph.readers[made.slot]
         later = sorted((x for x in readers if x.phase > node.phase), key=lambda x: x.position)
         if source is None or not later:
             return False
         if any(x.slot is made.slot and x != made for reader in later for x in reader.reads):
+            return False
+        must_be_exact = not compared.isdisjoint(later)
+        if must_be_exact and node.op not in REPEATABLE:
             return False
         is_kept = any(x.phase > node.phase for x in graph.readers[source.slot])
         if not (is_kept or source.layout.nbytes <= made.layout.nbytes):
@@ -62,6 +72,8 @@ class Recomputation(LatePass):
         copy.phase = later[0].phase
         graph.delay(later[:1], after=copy)
         graph.add(copy)
+        if must_be_exact:
+            compared.add(copy)
         graph.redirect(later, made.slot, again.slot)
         return True
 
