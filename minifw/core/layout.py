@@ -9,6 +9,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
+import numpy as np
+
 from minifw.core import dtypes
 
 Shape: TypeAlias = tuple[int, ...]
@@ -128,14 +130,22 @@ class Layout(NamedTuple):
 
     @property
     @remembered
-    def may_overlap(self) -> bool:
-        """Whether two indices might name one element."""
+    def overlaps_itself(self) -> bool:
+        """Whether two indices name one element."""
         reach = 0
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
             if size > 1 and stride <= reach:
-                return 0 not in self.shape
+                return self.numel > 0 and (self.is_expanded or self._interleaves_collide())
             reach += (size - 1) * stride
         return False
+
+    def _interleaves_collide(self) -> bool:
+        """Dimensions may interleave and still miss each other, as in a diagonal of windows."""
+        if self.numel > self.extent:
+            return True
+        marks = np.zeros(self.extent, bool)
+        np.ndarray(self.shape, bool, marks, 0, self.strides).fill(True)
+        return bool(np.count_nonzero(marks) < self.numel)
 
     def matrix_order(self) -> tuple[bool, int] | None:
         """Whether the last two dimensions are row-major, and BLAS's leading dimension for them."""

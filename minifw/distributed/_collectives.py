@@ -63,7 +63,7 @@ def start(
     **settings: Any,
 ) -> Work:
     """A collective on tensors of any strides. Without a `source`, it works in place."""
-    if any(x._layout.may_overlap for x in targets):
+    if any(x._layout.overlaps_itself for x in targets):
         raise RuntimeError(f"{kind}: cannot write to a tensor whose elements overlap. Clone it.")
     packed = sources = [x.contiguous() for x in targets]
     if source is not None:

@@ -109,7 +109,7 @@ class AsStrided(View):
         source_start, window_start = max(-shift, 0), max(shift, 0)
         size = max(source_start + source.extent, window_start + window.extent)
         picture = _added_into_storage(grad, window, window_start, size)
-        if source.may_overlap:
+        if source.overlaps_itself:
             sharers = _added_into_storage(grad.new_ones(source.shape), source, source_start, size)
             picture = picture / sharers.clamp_min(1)
         return window_of(picture, source, source_start)
@@ -174,7 +174,7 @@ def _diagonals(x: Layout) -> Layout:
 
 def _added_into_storage(values: Tensor, layout: Layout, start: int, size: int) -> Tensor:
     picture = values.new_zeros(size)
-    if not layout.may_overlap:
+    if not layout.overlaps_itself:
         window_of(picture, layout, start).copy_(values)
         return picture
     places = window_of(arange(size, dtype=dtypes.int64, device=values.device), layout, start)

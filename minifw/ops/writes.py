@@ -59,7 +59,7 @@ def _base_of(tensor: Tensor) -> Tensor:
 
 def is_recorded(op: str, target: Tensor, sources: Sequence[TensorLike]) -> bool:
     """Whether a write joins the tape. Raises if it may not be made at all."""
-    if target._layout.may_overlap:
+    if target._layout.overlaps_itself:
         raise RuntimeError(
             f"{op}: more than one element of the written-to tensor refers to a single memory "
             f"location (shape {target._layout.shape}, strides {target.stride()}). Clone it first."

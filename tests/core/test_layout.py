@@ -72,13 +72,13 @@ def test_results_keep_the_order_of_dimensions(order, step):
     assert results(minifw) == results(torch)
 
 
-def test_may_overlap_never_misses_an_overlap():
+def test_a_layout_knows_exactly_whether_it_overlaps_itself():
     for shape in itertools.product([1, 2, 3], repeat=3):
         for strides in itertools.product([0, 1, 2, 3, 6], repeat=3):
             layout = Layout(minifw.float32, shape, strides)
             places = np.tensordot(strides, np.indices(shape), 1).ravel()
             assert layout.extent == places.max() + 1
-            assert layout.may_overlap or len(set(places)) == layout.numel
+            assert layout.overlaps_itself == (len(set(places)) < layout.numel)
             assert layout.is_dense == (sorted(places) == list(range(layout.numel)))
 
 

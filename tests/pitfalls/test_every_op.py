@@ -57,7 +57,7 @@ def a_write_before_backward_raises_or_is_harmless(call):
     plain = call()
     expected = plain.gradients()
     for position, tensor in enumerate(plain.inputs + plain.outputs):
-        if plain.roots and minifw.is_tensor(tensor) and not tensor._layout.may_overlap:
+        if plain.roots and minifw.is_tensor(tensor) and not tensor._layout.overlaps_itself:
             again = call()
             (again.inputs + again.outputs)[position].detach().zero_()
             try:

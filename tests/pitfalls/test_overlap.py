@@ -37,6 +37,24 @@ def test_every_in_place_method_refuses_an_expanded_target(device):
     assert len(refused) > 50 and {"add_", "scatter_add_", "uniform_"} <= refused
 
 
+@pytest.mark.parametrize("compile", [lambda x: x, minifw.compile], ids=["eager", "compiled"])
+def test_a_target_whose_dimensions_only_interleave_takes_a_write(compile, device):
+    def step(x):
+        y = x.clone()
+        y.unfold(0, 2, 1).diagonal(-1, -2, -1).mul_(3)  # (6, 2), with strides (4, 5)
+        return y
+
+    factors = minifw.ones(28, device=device)
+    factors[1:22:4] = factors[6::4] = 3
+    step = compile(step)
+    for _ in range(2):
+        x = randn(7, 4).to(device).requires_grad_()
+        y = step(x)
+        y.sum().backward()
+        assert_close(y, x * factors.view(7, 4))
+        assert_close(x.grad, factors.view(7, 4))
+
+
 def every_row(x):
     return minifw.arange(len(x), device=x.device).flip(0)
 

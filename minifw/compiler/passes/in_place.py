@@ -35,7 +35,7 @@ class SlicesInPlace(LatePass):
             is_read_once = [x.slot for x in node.reads].count(source.slot) == 1
             if source.layout[:2] != target.layout[:2] or not is_read_once:
                 continue
-            if target.fills_slot and not (source.fills_slot or source.layout.may_overlap):
+            if target.fills_slot and not (source.fills_slot or source.layout.overlaps_itself):
                 count += self._over_source(graph, node, source, target)
             elif source.fills_slot and not target.fills_slot:
                 count += self._over_target(graph, node, source, target)
