@@ -22,9 +22,14 @@ def cache_directory() -> Path:
     return Path(folder)
 
 
-def includes_others(source: str, own: Iterable[Path]) -> bool:
+def snapshot(files: Iterable[Path]) -> dict[str, bytes]:
+    """Sources by name. Builds use this copy, as an upgrade may replace the files under a run."""
+    return {file.name: file.read_bytes() for file in sorted(files)}
+
+
+def includes_others(source: str, own: Iterable[str]) -> bool:
     """Whether a source names a header beyond `own`, as a user's kernel may."""
-    names = {f'"{file.name}"' for file in own}
+    names = {f'"{name}"' for name in own}
     return not names.issuperset(re.findall(r"#\s*include\s*(\S+)", source))
 
 

@@ -1,7 +1,9 @@
 import os
 import resource
+import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -109,6 +111,29 @@ def test_a_cubin_follows_the_users_header_and_no_other_file(users_folder, folder
     assert cubins[0] == cubins[2] != cubins[1]
 
 
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_a_running_program_builds_from_the_sources_that_it_started_with(kind, tmp_path, folder):
+    """An upgrade would otherwise pair new kernels with old launchers, under the old key."""
+    if kind == "cuda":
+        pytest.importorskip("cuda.bindings")
+    package = Path(minifw.__file__).parent
+    shutil.copytree(package, tmp_path / "minifw", ignore=shutil.ignore_patterns("__pycache__"))
+    build = {
+        "cpu": "from minifw.kernels.cpu.native import _library as build",
+        "cuda": "from minifw.kernels.cuda.nvrtc import compile_cubin\n"
+        "def build(source): compile_cubin(source, (8, 0))",
+    }
+    script = f"""{build[kind]}
+import os, pathlib, minifw
+assert minifw.__file__.startswith(os.getcwd())
+start = '#include "{"host.h" if kind == "cpu" else "common.cuh"}"\\n'
+build(start)
+pathlib.Path("minifw/kernels/cuda/elements.cuh").write_text("#error a later release")
+build(start + "struct Other {{}};")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
 def test_a_cubins_key_covers_source_headers_compiler_options_and_target(folder, monkeypatch):
     pytest.importorskip("cuda.bindings")
     from minifw.kernels.cuda import nvrtc
@@ -137,7 +162,7 @@ def test_a_cpu_kernels_key_covers_source_headers_compiler_options_and_target(mon
     for arguments in (), (), ("int x;",), ("", True):
         note(*arguments)
     for name, value in [
-        ("_all_sources", lambda: ["edited"]),
+        ("_all_sources", lambda: {"host.h": b"edited"}),
         ("compiler", lambda: (["c++"], "#define __VERSION__ 1")),
         ("compiler", lambda: (["c++"], "#define __VERSION__ 1\n#define __AVX2__ 1")),
         ("OPTIONS", ["-O0"]),

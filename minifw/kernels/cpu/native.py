@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from minifw.core.state import process
-from minifw.kernels.cache import cached, includes_others
+from minifw.kernels.cache import cached, includes_others, snapshot
 from minifw.kernels.shaping import ceil_div
 from minifw.kernels.source import declaration
 
@@ -116,13 +116,8 @@ def compiler() -> tuple[list[str], str]:
 
 
 @functools.cache
-def _source_files() -> list[Path]:
-    return sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp"), *HEADERS])
-
-
-@functools.cache
-def _all_sources() -> list[str]:
-    return [file.read_text("utf-8") for file in _source_files()]
+def _all_sources() -> dict[str, bytes]:
+    return snapshot([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp"), *HEADERS])
 
 
 def _source(file: str, start: str = "host.h", **constants: Any) -> str:
@@ -137,18 +132,20 @@ def _library(source: str, fuses: bool = False) -> ctypes.CDLL:
     if "__AVX512F__" in macros:  # left to themselves, compilers fill half of each register
         command.append("-mprefer-vector-width=512")
     with _build_slots(os.getpid()), tempfile.TemporaryDirectory() as folder:
-        # From a file, since for standard input the user's folder would hide our headers.
         file, code = Path(folder, "kernel.so"), Path(folder, "kernel.cpp")
-        code.write_text(source, "utf-8")
-        inputs = [f"-I{SOURCES}", f"-I{HEADERS[0].parent}", "-idirafter", ".", str(code)]
+
+        def run_compiler(*options: str) -> str:
+            for name, text in {**_all_sources(), code.name: source.encode()}.items():
+                Path(folder, name).write_bytes(text)
+            return _run([*command, f"-I{folder}", "-idirafter", ".", str(code), *options])
 
         def build() -> bytes:
-            _run([*command, *inputs, "-o", str(file)])
+            run_compiler("-o", str(file))
             return file.read_bytes()
 
         key = repr((source, _all_sources(), command, sorted(macros.splitlines())))
-        if includes_others(source, _source_files()):
-            key += _run([*command, *inputs, "-E", "-P"])  # the source with its headers filled in
+        if includes_others(source, _all_sources()):
+            key += run_compiler("-E", "-P")  # the source with its headers filled in
         file.write_bytes(cached("cpu", key, build))
         return ctypes.CDLL(str(file))
 

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import os
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
-from minifw.kernels.cache import cached, includes_others
+from minifw.kernels.cache import cached, includes_others, snapshot
 
 SOURCES = Path(__file__).parent
 
 
 @functools.cache
-def _source_files() -> list[Path]:
-    return sorted(SOURCES.glob("*.cu*"))
+def _headers() -> dict[str, bytes]:
+    return snapshot(SOURCES.glob("*.cu*"))
 
 
 @functools.cache
 def sources_digest() -> str:
     """Covers every file that one of minifw's kernels could include."""
-    return hashlib.sha256(b"".join(file.read_bytes() for file in _source_files())).hexdigest()
+    return hashlib.sha256(b"".join(_headers().values())).hexdigest()
 
 
 def _checked(results: Any) -> Any:
@@ -34,12 +33,12 @@ def _checked(results: Any) -> Any:
 
 
 def _build(source: str, options: list[str]) -> bytes:
-    # Headers are sought beside this name first. A bare one would let the user's folder hide ours.
-    name = os.fsencode(SOURCES / "kernel.cu")
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), name, 0, [], []))
+    names, texts = [name.encode() for name in _headers()], list(_headers().values())
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
+    )
     try:
-        includes = f"--include-path={SOURCES}", "--include-path=."
-        encoded = [option.encode() for option in (*options, *includes)]
+        encoded = [option.encode() for option in (*options, "--include-path=.")]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -57,7 +56,7 @@ def compile_cubin(source: str, capability: tuple[int, int], *more_options: str) 
     target = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
     options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
     options += more_options
-    if includes_others(source, _source_files()):  # NVRTC cannot say what they hold
+    if includes_others(source, _headers()):  # NVRTC cannot say what they hold
         return _build(source, options)
     key = repr((source, sources_digest(), options, _checked(nvrtc.nvrtcVersion())))
     return cached("cubins", key, lambda: _build(source, options))
