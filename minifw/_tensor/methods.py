@@ -83,8 +83,8 @@ class OpMethods:
     __rrshift__ = _operator(comparison.RIGHT_SHIFT, reflected=True)
     __eq__ = _operator(comparison.EQ)  # type: ignore[assignment]
     __ne__ = _operator(comparison.NE)  # type: ignore[assignment]
-    __lt__, __gt__ = _operator(comparison.LT), _operator(comparison.LT, reflected=True)
-    __le__, __ge__ = _operator(comparison.LE), _operator(comparison.LE, reflected=True)
+    __lt__, __gt__ = _operator(comparison.LT), _operator(comparison.GT)
+    __le__, __ge__ = _operator(comparison.LE), _operator(comparison.GE)
     __matmul__ = products.matmul
     __neg__ = unary.neg
     __abs__ = unary.abs

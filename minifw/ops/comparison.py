@@ -52,6 +52,8 @@ EQ = Elementwise("eq", np.equal, "x == y", predicate, "x y", takes_complex=True)
 NE = Elementwise("ne", np.not_equal, "x != y", predicate, "x y", takes_complex=True)
 LT = Elementwise("lt", np.less, "x < y", predicate, "x y")
 LE = Elementwise("le", np.less_equal, "x <= y", predicate, "x y")
+GT = Elementwise("gt", np.greater, "x > y", predicate, "x y")
+GE = Elementwise("ge", np.greater_equal, "x >= y", predicate, "x y")
 BITWISE_AND = Elementwise("bitwise_and", np.bitwise_and, "x & y", integral, "x y")
 BITWISE_OR = Elementwise("bitwise_or", np.bitwise_or, "x | y", integral, "x y")
 BITWISE_XOR = Elementwise("bitwise_xor", np.bitwise_xor, "x ^ y", integral, "x y")
@@ -99,11 +101,11 @@ def le(input: Tensor, other: TensorLike) -> Tensor:
 
 
 def gt(input: Tensor, other: TensorLike) -> Tensor:
-    return LT(other, input)
+    return GT(input, other)
 
 
 def ge(input: Tensor, other: TensorLike) -> Tensor:
-    return LE(other, input)
+    return GE(input, other)
 
 
 def bitwise_and(input: Tensor, other: TensorLike) -> Tensor:

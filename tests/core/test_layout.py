@@ -72,6 +72,20 @@ def test_results_keep_the_order_of_dimensions(order, step):
     assert results(minifw) == results(torch)
 
 
+BINARY = "add sub mul div pow maximum minimum remainder atan2 eq ne lt le gt ge logical_and"
+
+
+@pytest.mark.parametrize("name", [*BINARY.split(), "__lt__", "__le__", "__gt__", "__ge__"])
+def test_of_two_orders_a_result_takes_its_first_operands(name):
+    """Whether `contiguous` then copies decides what a later write reaches."""
+
+    def results(library):
+        x, y = library.ones(2, 3), library.ones(3, 2).t()
+        return [geometry(getattr(a, name)(b)) for a, b in ((x, y), (y, x))]
+
+    assert results(minifw) == results(torch)
+
+
 def test_a_layout_knows_exactly_whether_it_overlaps_itself():
     for shape in itertools.product([1, 2, 3], repeat=3):
         for strides in itertools.product([0, 1, 2, 3, 6], repeat=3):

@@ -110,6 +110,7 @@ def scope_for(library, device):
 
     scope = {"lib": library, "F": functional, "mixed": mixed, "halve_gradient": halve_gradient}
     scope["batch_norm"] = batch_norm_in_torch if library is torch else functional.batch_norm
+    scope["renew"] = lambda x: library is torch and x.grad_fn
     if library is torch:
         scope["checkpoint"] = functools.partial(
             torch.utils.checkpoint.checkpoint, use_reentrant=False

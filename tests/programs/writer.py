@@ -235,7 +235,7 @@ class Writer:
         self.choose = random.choice
         self.sizes, self.floats = self.choose(sizes), self.choose(FLOATS)
         self.may_be_refused = self.choose([False] * 7 + [True])
-        self.has_hook_on_a_view = False
+        self.has_hook_on_a_view, self.untracked = False, set()
         self.givens, self.lines, self.templates, self.names = [], [], [], []
         self.scope = scope_for(torch, "cpu")
         shape = tuple(self.choose(self.sizes) for _ in range(self.choose([2, 3, 2, 3, 1, 4])))
@@ -280,6 +280,7 @@ class Writer:
 
     def add_line(self):
         """Return whether PyTorch accepts the program so far."""
+        self.untracked.update(x for x in self.names if not self.scope[x].requires_grad)
         family = FAMILIES[self.choose(FAMILY_SHARES if self.lines else OPENINGS)]
         for _ in range(ATTEMPTS):
             template, name = self.choose(family), f"v{len(self.lines)}"
@@ -288,6 +289,8 @@ class Writer:
                 subject = self.subject(family is WRITES)
                 line = template.format_map(Blanks(self, subject))
                 line = line if family is WRITES else f"{name} = {line}"
+                if family is WRITES and self.may_seem_a_leaf(subject) and "no_grad" not in line:
+                    line = f"renew({subject}); {line}"
                 is_accepted = self.accepts(line, template, name, subject)
                 if is_accepted or self.may_be_refused:
                     self.lines.append(line)
@@ -330,6 +333,10 @@ class Writer:
                 raise Unsuitable
         self.has_hook_on_a_view |= "halve_" in template and self.scope[subject]._is_view()
         return True
+
+    def may_seem_a_leaf(self, subject):
+        """To PyTorch, a view from before its base had a history is one, until it is next used."""
+        return subject in self.untracked and self.scope[subject].requires_grad
 
     def renews_a_view_of_an_expanded_leaf(self, subject):
         """After a write, PyTorch spreads such a view's gradient over the leaf's repeated rows."""
