@@ -120,6 +120,16 @@ class Program:
         pointer = buffer.pointer + start - before
         return Storage(slot.backend, before + slot.nbytes, buffer.owner, pointer)
 
+    def promise(self, place: Place) -> Callable[[], Tensor]:
+        """Makes a tensor of a result, until the next run. It keeps only that buffer alive."""
+        (buffer, _), (_, layout, offset) = self._homes[place.slot], place
+
+        def tensor() -> Tensor:
+            storage = Storage(buffer.backend, buffer.nbytes, buffer.owner, buffer.pointer)
+            return wrap(storage, layout, offset)
+
+        return tensor
+
     def run(self, arguments: Mapping[Slot, Tensor], outside: list[int]) -> None:
         """Run on these arguments, with `self.outside` at these addresses."""
         with self._scratch.lent(self.arena_bytes) as arena:

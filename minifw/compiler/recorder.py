@@ -134,7 +134,7 @@ def _grad_uses(trace: Trace, guards: list[Guard], saved: Collection[Slot]) -> li
         result = UNCHANGED if is_unchanged else trace.place_of(leaf.stored_grad)
         expected = kind_of_grad(entry) if is_read else UNCHANGED
         uses.append(GradUse(numbers.get(leaf, leaf), expected, slot, result))
-        leaf.stored_grad = entry
+        leaf.held = entry
     return uses
 
 

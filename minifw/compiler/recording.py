@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -99,9 +99,29 @@ class Recording:
         self._written_outside = [
             (slot, int(slot in self.counted)) for slot in program.outside if slot in program.written
         ]
-        self._replaced_grads = [use for use in self.grads if use.result is not UNCHANGED]
+        self._promises = self._promised_grads()
+        self._replaced_grads = [
+            use
+            for use in self.grads
+            if use.result is not UNCHANGED and use.owner not in self._promises
+        ]
         self._leaves = {use.owner for use in self.grads}
         self._read_grads = [use for use in self.grads if use.expected is not UNCHANGED]
+
+    def _promised_grads(self) -> dict[Leaf, Callable[[], Tensor]]:
+        """Those that can be made when first read: of the same leaf at every call, and each in a
+        buffer that nothing else is handed.
+        """
+        uses = [use for use in self.grads if type(use.result) is Place]
+        holders = Counter(x.slot for x in (*self.outputs.made, *(use.result for use in uses)))
+        holders.update(self.history.slots if self.history else ())
+        return {
+            use.owner: self.program.promise(use.result)
+            for use in uses
+            if isinstance(use.owner, Leaf)
+            and use.result.slot.origin is Origin.STEP
+            and holders[use.result.slot] == 1
+        }
 
     def objection(self, tensors: Sequence[Tensor]) -> str | None:
         """Why this recording does not fit a call that has its key."""
@@ -146,8 +166,8 @@ class Recording:
         """Launch the step. Return the storages that stood for slots in this call."""
         program = self.program
         storages: dict[Slot, Any] = self._storages | self._found_grads(tensors)
-        for use in self._replaced_grads:
-            use.leaf(tensors).stored_grad = None  # frees its buffer, unless the caller kept it
+        for leaf in (*self._promises, *(use.leaf(tensors) for use in self._replaced_grads)):
+            leaf.held = None  # frees its buffer, unless the caller kept it
         program.run(
             {slot: tensors[number] for slot, number in self.arguments.items()},
             [storages[slot].pointer for slot in program.outside],
@@ -187,7 +207,9 @@ class Recording:
             slot.backend.copy(storage.pointer, program.address(slot), slot.nbytes)
             return storage
 
-        for use in self.grads:
-            if type(use.result) is Place:
-                use.leaf(tensors).stored_grad = tensor_at(use.result, copies=False)
+        for leaf, promise in self._promises.items():
+            leaf.held = promise
+        for use in self._replaced_grads:
+            if use.result is not None:
+                use.leaf(tensors).held = tensor_at(use.result, copies=False)
         return [tensor_at(x, x.slot.nbytes <= self.largest_copied) for x in self.outputs.made]

@@ -16,9 +16,12 @@ from minifw.core.layout import Layout
 class Writes:
     """How often some memory was written. Two Storages over the same bytes share one."""
 
-    watched = 0  # those that autograd hears of: not through `.data`
-    total = 0
-    may_be_unseen = False  # another library has the memory too
+    __slots__ = ("may_be_unseen", "total", "watched")
+
+    def __init__(self) -> None:
+        self.watched = 0  # those that autograd hears of: not through `.data`
+        self.total = 0
+        self.may_be_unseen = False  # another library has the memory too
 
 
 class Storage:

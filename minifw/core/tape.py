@@ -148,15 +148,23 @@ class RemovableHandle:
 class Leaf(Record):
     """Where history starts. It holds a tensor's `.grad` but not the tensor, so makes no cycle."""
 
-    __slots__ = ("_lock", "accumulates", "layout", "listener", "stored_grad")
+    __slots__ = ("_lock", "accumulates", "held", "layout", "listener")
 
     def __init__(self, layout: Layout) -> None:
         super().__init__((), ())
         self.layout = layout
         self.accumulates = True  # False while its tensor is frozen
-        self.stored_grad: Tensor | None = None
+        # A compiled step leaves a function that makes the gradient, since few are ever looked at.
+        self.held: Tensor | Callable[[], Tensor] | None = None
         self.listener: Callable[[], Audience] | None = None  # called once per backward pass
         self._lock = threading.Lock()  # two threads' backward passes may both end here
+
+    @property
+    def stored_grad(self) -> Tensor | None:
+        """The gradient, read without telling a trace."""
+        if callable(held := self.held):
+            held = self.held = held()
+        return held
 
     @property
     def grad(self) -> Tensor | None:
@@ -168,7 +176,7 @@ class Leaf(Record):
     def grad(self, grad: Tensor | None) -> None:
         if state.tracer is not None:
             state.tracer.touch_grad(self, reads=False)
-        self.stored_grad = grad
+        self.held = grad
 
     def accumulate(self, grad: Tensor, is_private: bool = False) -> None:
         """Unless it `is_private`, the same gradient may reach other leaves, or be the caller's."""

@@ -1,5 +1,9 @@
 """`.grad` across calls: accumulation, zeroing and keeping."""
 
+import copy
+import gc
+import weakref
+
 import pytest
 
 import minifw
@@ -47,6 +51,45 @@ def test_kept_gradients_survive_later_calls(device, keep):
         yield kept
 
     check(scenario, traces=1)
+
+
+def test_a_gradient_first_read_late_is_the_last_calls(device):
+    """A replay leaves a gradient unmade until something reads it."""
+
+    def scenario(compile):
+        model = mlp(device)
+        f = compile(lambda x: (model.zero_grad(), F.mse_loss(model(x), x).backward()))
+        for i, rows in enumerate([4, 4, 2, 4, 2, 2]):
+            f(randn(rows, 8, device=device, seed=i))
+            if i == 2:
+                yield grads(copy.deepcopy(model)), [x.grad is x.grad for x in model.parameters()]
+        F.mse_loss(model(x := randn(4, 8, device=device)), x).backward()
+        yield grads(model)
+
+    check(scenario, traces=2)
+
+
+def test_an_unread_gradient_outlives_its_step_and_keeps_no_program():
+    w = randn(8, requires_grad=True)
+    f = minifw.compile(lambda x: (setattr(w, "grad", None), (w * x).sum().backward()))
+    for seed in range(3):
+        f(x := randn(8, seed=seed))
+    program = weakref.ref(f._cache.recordings[0].program)
+    del f
+    gc.collect()
+    _filler = [minifw.zeros(8) for _ in range(64)]
+    assert program() is None and minifw.equal(w.grad, x)
+
+
+def test_a_write_to_a_returned_gradient_counts_for_the_leafs_too():
+    w = randn(8, requires_grad=True)
+    f = minifw.compile(lambda x: (setattr(w, "grad", None), (w * x).sum().backward(), w.grad)[2])
+    for seed in range(3):
+        returned = f(randn(8, seed=seed))
+    loss = (w * w.grad).sum()
+    returned.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
 
 
 def test_a_gradient_kept_as_an_array_survives_and_one_not_kept_is_reused():
