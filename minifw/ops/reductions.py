@@ -192,7 +192,9 @@ def var(
         return var(input, None, dim, keepdim, correction=correction)
     _check_floating("var", input.dtype)
     x = widen(input)
-    squares = sum((x - mean(x, dim, True)) ** 2, dim, keepdim)
+    gaps = x - mean(x, dim, True)
+    gaps = gaps - mean(gaps, dim, True)  # takes out the mean's rounding, so a constant gives 0
+    squares = sum(gaps**2, dim, keepdim)
     freedom = _count("var", x, dim) - (int(unbiased) if correction is None else correction)
     return (squares / builtins.max(freedom, 0)).to(input.dtype)
 

@@ -69,3 +69,12 @@ def test_a_copy_of_a_model_starts_without_gradients(device):
         return [twin.weight.grad]
 
     assert_same_as_torch(scenario, device)
+
+
+@pytest.mark.parametrize("compile", [lambda x: x, minifw.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("count", [7, 41, 5003])
+def test_a_constant_has_no_spread_at_all(count, compile, device):
+    """Programs find constant features by `std == 0`, and divide by the rest."""
+    x = minifw.tensor([0.1, -7.3, 1e4 / 3, 1e-3], device=device).repeat(count, 1)
+    spreads = compile(lambda x, y: (x.std(0), x.var(0), y.std(1), y[2].var()))
+    assert not any(spread.any() for spread in spreads(x, x.t().contiguous()))
