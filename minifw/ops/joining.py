@@ -155,11 +155,14 @@ def flip(input: Tensor, *given: Any, dims: int | Sequence[int] = ()) -> Tensor:
     chosen = [check_dim("flip", dim, input.ndim) for dim in dims]
     if len(set(chosen)) < len(chosen):
         raise RuntimeError(f"flip: a dimension appears twice in {dims}.")
-    result = input
-    for dim in chosen if input.ndim else ():
+    if not (chosen and input.ndim):
+        return input.clone()
+    order = input._layout.like().order  # which the result keeps, so channels stay last
+    result = input.permute(order)
+    for dim in chosen:
         backwards = arange(input.size(dim) - 1, -1, -1, device=input.device)
-        result = result.index_select(dim, backwards)
-    return result.clone() if result is input else result
+        result = result.index_select(order.index(dim), backwards)
+    return result.permute([order.index(dim) for dim in range(input.ndim)])._as_own()
 
 
 def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] = ()) -> Tensor:

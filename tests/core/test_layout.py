@@ -66,7 +66,7 @@ def test_results_keep_the_order_of_dimensions(order, step):
     def results(library):
         x = library.ones(2, 3, 8)[..., ::step].permute(order)
         made = x + 1, x.exp(), x * library.ones(x.shape), x.clone(), x.double(), x.contiguous()
-        made += x.masked_fill(x > 0, 2), x.tril(), x.triu(), x.nan_to_num()
+        made += x.masked_fill(x > 0, 2), x.tril(), x.triu(), x.nan_to_num(), x.flip(0, 2)
         return [geometry(y) for y in (*made, library.zeros_like(x))]
 
     assert results(minifw) == results(torch)

@@ -81,7 +81,7 @@ INDEXING = [
     "{a}.scatter({dim}, {distinct_places}, {twin})",
     "{a}.scatter_add({dim}, {places}, {twin})",
     "{a}.index_add({dim}, {every_row}, {twin})",
-    "{a}.sort(dim={dim}, stable=True)[{end}]",
+    "{a}.sort(dim={dim}, stable=True)[{end}].contiguous()",
 ]
 REDUCTIONS = [
     "{a}.sum({dims}, {keep})",

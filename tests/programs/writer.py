@@ -309,6 +309,10 @@ class Writer:
             raise Unsuitable
         if template in WRITES and self.has_hook_on_a_view:
             raise Unsuitable  # PyTorch would drop the hook
+        if "halve_" in template and self.scope[subject]._is_view() and self.scope[subject]._version:
+            raise Unsuitable  # likewise, for the views of it that the write has made it renew
+        if "complex" in template and not self.scope[subject].numel():
+            raise Unsuitable  # PyTorch's backward may refuse the strides of an empty gradient
         try:
             exec(line, self.scope)
             if template in WRITES:
@@ -317,7 +321,9 @@ class Writer:
                 self.try_backward()
         except NotImplementedError:  # PyTorch lacks a kernel, which is no refusal
             raise Unsuitable from None
-        except REFUSALS:
+        except REFUSALS as refusal:
+            if "with a bool tensor" in str(refusal):
+                raise Unsuitable from None  # minifw subtracts it as 0 or 1
             return False
         if template in WRITES and self.renews_a_view_of_an_expanded_leaf(subject):
             raise Unsuitable
