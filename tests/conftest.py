@@ -10,6 +10,8 @@ import sys
 import pytest
 
 import minifw
+from minifw.core.op import find_plan
+from minifw.kernels.cuda import batch_norm
 from minifw.ops import linear, matmul
 
 
@@ -81,6 +83,15 @@ def pad_small_products(monkeypatch):
 
     yield start
     forget()
+
+
+@pytest.fixture
+def staged_batch_norm(monkeypatch):
+    """Channels-first batch norm of any size runs both its passes in one launch."""
+    monkeypatch.setattr(batch_norm, "SMALLEST_STAGED", 0)
+    find_plan.cache_clear()
+    yield
+    find_plan.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from minifw.core.backend import Signature
 from minifw.core.layout import Layout
 from minifw.core.op import Op
 from minifw.ops.attention import ATTENTION_BACKWARD
+from minifw.ops.batch_norm import BATCH_NORM
 from minifw.ops.losses import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
 
 if TYPE_CHECKING:
@@ -40,6 +42,13 @@ class RotaryAttentionBackward(Op):
         return ATTENTION_BACKWARD.can_load(index, layout)
 
 
+class BatchNormWithMoments(Op):
+    """`ChannelMoments` and `BatchNorm` as one. The mean and variance are its last outputs."""
+
+    def kernel_settings(self, signature: Signature) -> Mapping[str, Any]:
+        return BATCH_NORM.kernel_settings(signature)
+
+
 class CrossEntropyWithGradient(Op):
     """Both directions in one pass, for when the losses' gradient does not depend on them."""
 
@@ -58,4 +67,5 @@ class CrossEntropyWithGradient(Op):
 
 PRODUCT_MAP, TWIN_PRODUCT_MAP = ProductMap(), TwinProductMap()
 ROTARY_ATTENTION_BACKWARD = RotaryAttentionBackward()
+BATCH_NORM_WITH_MOMENTS = BatchNormWithMoments()
 ROW_GROUP, CROSS_ENTROPY_WITH_GRADIENT = RowGroup(), CrossEntropyWithGradient()

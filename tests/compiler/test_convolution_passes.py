@@ -218,6 +218,44 @@ def test_a_sum_of_gradients_from_another_device_is_stored(cuda):
     assert trained(body, cuda, warns="moves a tensor").fusion_stats.get("gradient_sums", 0) == 0
 
 
+def shared_norm(x, m):
+    """The second call reads the running statistics that the first moves."""
+    early = m.bn(x)
+    seen = m.bn.running_mean * 1
+    return F.relu(early + m.bn(x.sin())), seen, m.bn.running_mean * 1, m.bn.running_var * 1
+
+
+def residual_from_the_statistics(x, m):
+    y = m.bn(x)
+    return y + (x * m.bn.running_var[:, None, None].clone())
+
+
+def input_written_before_the_add(x, m):
+    with minifw.no_grad():
+        y = m.bn(z := x.sin())
+        z.mul_(2)
+        y = y + z
+    return x * y
+
+
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        (two_norms, 2),
+        (shared_norm, 1),  # one update cannot wait past the other
+        (lambda x, m: m.bn(x).sin() * m.other(x), 1),  # the two share one measurement
+        (residual_from_the_statistics, 0),
+        (input_written_before_the_add, 1),
+        (lambda x, m: m.frozen(x), 0),
+        (lambda x, m: m.bn(x.contiguous(memory_format=minifw.channels_last)), 0),
+    ],
+)
+@pytest.mark.parametrize("whole_step", [True, False])
+def test_batch_norm_measures_its_own_input(body, count, whole_step, cuda, staged_batch_norm):
+    compiled = trained(body, cuda, whole_step=whole_step)
+    assert compiled.fusion_stats["moments_into_batch_norm"] == count
+
+
 @pytest.fixture
 def whole_convolutions(cuda, monkeypatch):
     """The simulator has no cuDNN. Launches that do nothing keep its place in the list."""

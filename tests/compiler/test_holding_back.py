@@ -59,6 +59,9 @@ STEPS = {
     "sums_into_products": gradient(lambda x, w, via: hooked(x, via) @ w + x.sin()),
     "sums_into_norms": gradient(lambda x, w, via: x + F.layer_norm(hooked(x, via), [8]).sin()),
     "gradient_sums": gradient(forked_batch_norm),
+    "moments_into_batch_norm": lambda x, w, via: F.batch_norm(
+        via(x.sin()).view(2, 8, 2, 2), None, None, training=True
+    ),
     "casts_into_readers": lambda x, w, via: F.layer_norm(via(x.half().float()), [8]),
     "copies_into_readers": lambda x, w, via: via(x.t().contiguous()) + 1,
     "copies_into_producers": lambda x, w, via: via(x * 3).half(),
@@ -117,7 +120,7 @@ def written_through_an_alias(value, results):
 
 
 @pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
+def small_sizes_count(monkeypatch, staged_batch_norm):
     monkeypatch.setattr(head, "CHUNK_BYTES", 4 * 8 * 4)
 
 
@@ -130,7 +133,7 @@ def test_it_fires(name, cuda):
 @pytest.mark.parametrize("name", NAMES)
 def test_another_user_still_gets_the_value(name, cuda):
     still_store_it = {"casts_into_readers", "loss_with_gradient", "weight_casts"}
-    still_store_it |= {"row_group", "fusion_group", "product_epilogue"}
+    still_store_it |= {"row_group", "fusion_group", "product_epilogue", "moments_into_batch_norm"}
     expected = count(name, cuda, untouched) if name in still_store_it else 0
     assert count(name, cuda, returned) == expected
 
@@ -139,6 +142,7 @@ def test_another_user_still_gets_the_value(name, cuda):
 def test_a_write_through_an_alias_is_seen(name, cuda):
     # These cross no write: it is dead too, or it comes before or after all that they rewrite.
     unhindered = {"dead_code": 2, "slices_in_place": 1, "loss_with_gradient": 1, "weight_casts": 2}
+    unhindered |= {"moments_into_batch_norm": 1}
     assert count(name, cuda, written_through_an_alias) == unhindered.get(name, 0)
 
 

@@ -99,6 +99,51 @@ def test_several_blocks_to_a_channel_and_several_tiles(shape, channels_last, cud
     assert check(add_act, inputs_of("add_act", shape), cuda, channels_last) == TRAINING
 
 
+def compiled_on_cuda(function):
+    compiled = minifw.compile(function, fullgraph=True)
+    return lambda x, *rest: (compiled if x.is_cuda else function)(x, *rest)
+
+
+@pytest.mark.parametrize("name", ["add_act", "act"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((2, 5, 3, 7), minifw.float32),
+        ((9, 3, 3700), minifw.float32),
+        ((3, 140, 2, 8), minifw.bfloat16),
+        ((700, 2, 411), minifw.float32),
+    ],
+    ids=["ragged", "several parts", "more channels than the lag", "more parts than a warp"],
+)
+def test_both_passes_in_one_launch(name, shape, dtype, cuda, staged_batch_norm):
+    function, inputs = OPS[name][0], inputs_of(name, shape)
+    eager = {"channel_moments": 1, "channel_totals": 1}
+    staged = {"batch_norm_forward": 1, "batch_norm_backward": 1}
+    assert check(function, inputs, cuda, False, dtype) == eager | staged
+    assert check(compiled_on_cuda(function), inputs, cuda, False, dtype).keys() == staged.keys()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(96, 131, 32, 32), (8, 3, 700, 700), (16, 9000, 8, 8)], ids=str)
+def test_one_launch_past_the_cache_never_reads_a_channels_sums_early(shape, cuda):
+    """Each call has other values, so what the call before left in memory would be wrong."""
+
+    def step(x, residual, weight, bias, upstream):
+        leaves = [each.detach().requires_grad_() for each in (x, residual, weight, bias)]
+        y = F.batch_norm_add_act(*leaves[:2], None, None, *leaves[2:], True, act="silu")
+        return y.detach(), *minifw.autograd.grad(y, leaves, upstream)
+
+    compiled, sizes = minifw.compile(step, fullgraph=True), (shape, shape, shape[1:2], shape[1:2])
+    for call in range(20):
+        inputs = [minifw.randn(size, device=cuda) * (call + 1) + call for size in (*sizes, shape)]
+        found = compiled(*inputs)
+        assert all(map(minifw.equal, found, compiled(*inputs)))
+        in_two_launches = step(*(placed(x, cuda, channels_last=True) for x in inputs))
+        for result, expected in zip(found, in_two_launches, strict=True):
+            assert (result - expected).abs().max() < 1e-4 * expected.abs().max()
+    assert compiled.fusion_stats["moments_into_batch_norm"] == 1
+
+
 @pytest.mark.gpu
 @ORDERS
 @pytest.mark.parametrize("name", OPS)
@@ -179,8 +224,7 @@ def test_cudnn_convolves_in_full_precision(shapes, settings, dtype, channels_las
         return F.conv2d(x, weight, **settings)
 
     inputs = [minifw.randn(shape) for shape in shapes]
-    compiled = minifw.compile(convolve, fullgraph=True)
-    for function in (convolve, lambda x, weight: (compiled if x.is_cuda else convolve)(x, weight)):
+    for function in (convolve, compiled_on_cuda(convolve)):
         check(function, inputs, cuda, channels_last, dtype)
     x, weight = (placed(x.to(dtype), cuda, channels_last).requires_grad_() for x in inputs)
     with launches() as counts:
@@ -227,9 +271,10 @@ def test_every_engine_that_timing_may_choose_rounds_once(groups, dtype, cuda, mo
 
 
 @ORDERS
-def test_a_large_mean_does_not_cancel(channels_last, device):
+@pytest.mark.parametrize("compile", [lambda x: x, minifw.compile], ids=["eager", "compiled"])
+def test_a_large_mean_does_not_cancel(channels_last, compile, device, staged_batch_norm):
     x = minifw.tensor([[9999.0, 10_000.1, 0.1], [10_001.0, 10_000.1, 0.1]]).repeat(351, 1)
     x = placed(x[..., None].expand(-1, -1, 7).contiguous(), device, channels_last)
-    y = F.batch_norm(x, None, None, training=True).cpu()
+    y = compile(lambda x: F.batch_norm(x, None, None, training=True))(x).cpu()
     assert (y[:2, 0, 0] - minifw.tensor([-1.0, 1.0])).abs().max() < 2e-3
     assert not y[:, 1:].any()

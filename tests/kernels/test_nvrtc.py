@@ -110,6 +110,19 @@ def test_float64_compiles_for_a_card_before_ampere(compiled_files):
     assert {"norm_backward", "adam_step"} <= files
 
 
+@pytest.mark.parametrize("dtype", [minifw.float32, minifw.bfloat16], ids=str)
+def test_batch_norm_in_one_launch_compiles(compiled_files, dtype):
+    def step(x):
+        y = F.batch_norm_add_act(x, x, None, None, training=True)
+        return minifw.autograd.grad(y, x, x.detach())
+
+    def use(backend):
+        x = minifw.empty(256, 64, 32, 32, dtype=dtype, device=DEVICE, requires_grad=True)
+        minifw.compile(step)(x)
+
+    assert compiled_files((7, 5), use) - {"map"} == {"batch_norm_forward", "batch_norm_backward"}
+
+
 def elementwise_ops():
     found = {op for pair in ACTIVATIONS.values() for op in pair}
     for module in pkgutil.iter_modules(minifw.ops.__path__, "minifw.ops."):

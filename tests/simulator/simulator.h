@@ -57,6 +57,7 @@ inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long
 #define __umul64hi(x, y) (unsigned long long)((unsigned __int128)(x) * (y) >> 64)
 #define __fmul_rn(x, y) ((x) * (y))
 #define __dmul_rn(x, y) ((x) * (y))
+#define __fdividef(x, y) ((x) / (y))
 #define __popc __builtin_popcount
 #define __sinf sinf
 #define __cosf cosf

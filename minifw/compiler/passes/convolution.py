@@ -5,6 +5,7 @@ One op, `BatchNorm`, does any of these, so a convolution's bias is such a node t
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,10 @@ from minifw.core.layout import Layout
 from minifw.core.op import Op
 from minifw.ops.arithmetic import ADD
 from minifw.ops.batch_norm import ACTS, BATCH_NORM, BATCH_NORM_BACKWARD, apply_channels
+from minifw.ops.channel_statistics import CHANNEL_MOMENTS
 from minifw.ops.convolution import CONVOLUTION
 from minifw.ops.elementwise import widen
+from minifw.ops.generated import BATCH_NORM_WITH_MOMENTS
 
 ACT_NAMES: dict[Op, str] = {pair.forward: name for name, pair in ACTS.items()}
 X, WEIGHT, BIAS, RESIDUAL, MEAN, VARIANCE = range(6)  # the inputs of `BatchNorm`
@@ -161,4 +164,36 @@ class GradientSums(LatePass):
             return False
         graph.remove(add)
         graph.change(node, inputs=[*add.inputs, *rest])
+        return True
+
+
+class MomentsIntoBatchNorm(LatePass):
+    """Batch norm measures its input itself, where a kernel can then read it only once."""
+
+    name = "moments_into_batch_norm"
+    _kernel = BATCH_NORM_WITH_MOMENTS.kernel
+
+    def run(self, graph: Graph) -> int:
+        trained = (x for x in graph if x.op is BATCH_NORM and x.settings["training"])
+        return sum(self._take_moments(graph, node) for node in trained)
+
+    @staticmethod
+    def _take_moments(graph: Graph, node: Node) -> bool:
+        operands, statistics = node.inputs[:MEAN], node.inputs[MEAN:]
+        moments = graph.producer(node.inputs[MEAN].slot)
+        if moments is None or moments.op is not CHANNEL_MOMENTS or not graph.is_pure(moments):
+            return False
+        if [*moments.inputs, *moments.outputs] != [node.inputs[X], *statistics]:
+            return False
+        between = graph.dependents([moments], node)  # they move the running statistics
+        written = {x.slot for each in (moments, *between) for x in each.writes}
+        if any(x is not None and x.slot in written for x in operands):
+            return False
+        fused = dataclasses.replace(
+            node, op=BATCH_NORM_WITH_MOMENTS, inputs=operands, outputs=[*node.outputs, *statistics]
+        )
+        can_wait = graph.can_wait([moments, *between], node)
+        if not (can_wait and graph.replace_if_planned([moments, node], fused)):
+            return False
+        graph.delay(between, fused)
         return True

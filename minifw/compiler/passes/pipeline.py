@@ -15,6 +15,7 @@ from minifw.compiler.passes.convolution import (
     Conv2dBiasAct,
     FoldBatchNorm,
     GradientSums,
+    MomentsIntoBatchNorm,
 )
 from minifw.compiler.passes.copies import CopiesIntoProducers, CopiesIntoReaders
 from minifw.compiler.passes.embeddings import EmbeddingSumLayerNorm
@@ -76,6 +77,7 @@ LATE_PASSES: tuple[LatePass, ...] = (
     RotaryIntoAttention(),
     SlicesInPlace(),
     GradientSums(),
+    MomentsIntoBatchNorm(),
     LossWithGradient(),
     ChunkedHead(),
     WeightCasts(),

@@ -1,6 +1,6 @@
 // What batch norm's two kernels share, so that backward finds the very sign that forward did.
 #pragma once
-#include "channels.cuh"
+#include "channel_stages.cuh"
 #include "scalar.cuh"
 
 struct Operands {  // any may be absent
@@ -8,18 +8,21 @@ struct Operands {  // any may be absent
   const Weight* weight;
   const Bias* bias;
   const Residual* residual;
-  const Mean* mean;
-  const Variance* variance;
+  Mean* mean;
+  Variance* variance;
   float64 eps;
 };
 
 struct Affine {
   Values mean, inverse_deviation, scale, bias;
 
-  INLINE Affine(const Operands& given, const Channels& shape) {
-    mean = shape.spread(given.mean);
-    bias = shape.spread(given.bias);
-    const Values weight = shape.spread(given.weight, 1), variance = shape.spread(given.variance);
+  INLINE Affine(const Operands& given, const Part& part)
+      : Affine(given, part, part.spread(given.mean), part.spread(given.variance)) {}
+
+  INLINE Affine(const Operands& given, const Part& part, Values means, Values variance) {
+    mean = means;
+    bias = part.spread(given.bias);
+    const Values weight = part.spread(given.weight, 1);
     EACH(i, VECTOR) {
       inverse_deviation[i] = present<Variance> ? rsqrt(variance[i] + Value(given.eps)) : 1;
       scale[i] = inverse_deviation[i] * weight[i];

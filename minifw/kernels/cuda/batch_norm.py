@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT, Plan, Signature
 from minifw.core.layout import Layout
 from minifw.kernels.cuda.backend import CudaBackend, Kernel
@@ -25,6 +26,7 @@ UNROLL = 4
 # single front, so the next kernel knows which end is in the L2 cache.
 RESIDENT_BLOCKS = {"channel_moments": 4, "batch_norm_forward": 3, "batch_norm_backward": 2}
 ROW_BYTES = 128  # what a block's lanes read side by side; more would make more partial sums
+SMALLEST_STAGED = 32 << 20  # bytes; the cache holds a smaller tensor from one launch to the next
 OPERANDS = ("X", "Weight", "Bias", "Residual", "Mean", "Variance")
 
 
@@ -46,13 +48,26 @@ class Walk:
         widest = 1 if planar else min(WARP, ROW_BYTES // (vector * x.dtype.itemsize))
         lanes = min(next_power_of_two(columns), widest)
         tiles, chunks = ceil_div(columns, lanes), ceil_div(positions, THREADS // lanes * UNROLL)
-        blocks = RESIDENT_BLOCKS[file] * backend.runtime.multiprocessors
-        # Just over one wave would take as long as two, so many tiles are cut into several waves.
-        parts = blocks // tiles if 8 * tiles <= blocks else ceil_div(4 * blocks, tiles)
-        self.grid = tiles, min(parts, chunks)
+        self.grid = tiles, min(self._parts(tiles, x), chunks)
         self.fields = self.channels, inner, positions, lanes
-        self.partial_bytes = 3 * self.grid[1] * self.channels * self.value.itemsize
-        self._constants = {"PLANAR": planar, "VECTOR": vector, "Index": index_type(x)}
+        self._constants: dict[str, Any] = {
+            "PLANAR": planar,
+            "STAGED": False,
+            "VECTOR": vector,
+            "UNROLL": UNROLL,
+            "BLOCKS": RESIDENT_BLOCKS[file],
+            "Index": index_type(x),
+            "Value": self.value,
+        }
+
+    def _parts(self, tiles: int, x: Layout) -> int:
+        blocks = RESIDENT_BLOCKS[self.file] * self.backend.runtime.multiprocessors
+        # Just over one wave would take as long as two, so many tiles are cut into several waves.
+        return blocks // tiles if 8 * tiles <= blocks else ceil_div(4 * blocks, tiles)
+
+    @property
+    def workspace(self) -> int:
+        return 3 * self.grid[1] * self.channels * self.value.itemsize
 
     @staticmethod
     def takes(signature: Signature) -> bool:
@@ -62,15 +77,11 @@ class Walk:
         return alike and images[0].numel > 0 and all(x.is_dense for x in tensors)
 
     def kernel(self, **constants: Any) -> Kernel:
-        shared: dict[str, Any] = {"Value": self.value, "UNROLL": UNROLL, **self._constants}
-        return Kernel(
-            self.backend,
-            self.file,
-            THREADS,
-            BLOCKS=RESIDENT_BLOCKS[self.file],
-            **shared,
-            **constants,
-        )
+        return Kernel(self.backend, self.file, THREADS, **self._constants | constants)
+
+    def launch(self, kernel: Kernel, workspace: int, *fields: float) -> None:
+        """For a kernel whose `Args` end with `Stages` and `Channels`."""
+        kernel(self.grid, *fields, 0, 0, 0, 0, *self.fields)
 
     def totals(self, first: Any, second: Any, *, welford: bool, keep: bool = False) -> Any:
         """A function that merges partials, given the pointers of channel_totals.cu."""
@@ -82,6 +93,37 @@ class Walk:
         lanes = min(max(THREADS // next_power_of_two(parts), 1), WARP)
         blocks = ceil_div(self.channels, lanes)
         return lambda *pointers: kernel(blocks, *pointers, parts, self.channels, lanes)
+
+
+class StagedWalk(Walk):
+    """Both passes in one launch: see channel_stages.cuh."""
+
+    PART_BYTES, MOST_PARTS, BLOCKS = 16 << 10, 512, 4
+    SLACK = 100  # blocks: with fewer the second pass waits, and with more its data leaves the cache
+    COUNTER_BYTES, POSTED_BYTES = 128, 16  # the counter has a cache line to itself
+
+    @staticmethod
+    def pays(signature: Signature) -> bool:
+        x, *others = tensors_of(signature)
+        is_float32 = value_type(x, *others) is dtypes.float32
+        return is_float32 and x.nbytes >= SMALLEST_STAGED and not x.is_channels_last
+
+    def _parts(self, tiles: int, x: Layout) -> int:
+        return min(ceil_div(x.nbytes // tiles, self.PART_BYTES), self.MOST_PARTS)
+
+    @property
+    def workspace(self) -> int:
+        return self.COUNTER_BYTES + self.POSTED_BYTES * math.prod(self.grid)
+
+    def kernel(self, **constants: Any) -> Kernel:
+        return super().kernel(**constants, STAGED=True, BLOCKS=self.BLOCKS)
+
+    def launch(self, kernel: Kernel, workspace: int, *fields: float) -> None:
+        tiles, parts = self.grid
+        lag = parts + self.SLACK
+        self.backend.runtime.zero(workspace, self.workspace)
+        stages = workspace + self.COUNTER_BYTES, workspace, parts, lag
+        kernel(tiles * parts + lag, *fields, *stages, *self.fields)
 
 
 def plan_moments(backend: CudaBackend, signature: Signature, *, welford: bool) -> Plan | None:
@@ -96,70 +138,79 @@ def plan_moments(backend: CudaBackend, signature: Signature, *, welford: bool) -
         kernel(walk.grid, x, partials, *walk.fields)
         finish(partials, first, second, 0, 0)
 
-    return Plan(launch, walk.partial_bytes, kernels=2)
+    return Plan(launch, walk.workspace, kernels=2)
 
 
 def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
-    if not Walk.takes(signature):
+    """The mean and variance are inputs, or else further outputs."""
+    out, *measured = signature.outputs
+    if not Walk.takes(signature) or (measured and not StagedWalk.pays(signature)):
         return None
-    walk, eps = Walk(backend, signature, "batch_norm_forward"), signature.settings["eps"]
+    walk = (StagedWalk if measured else Walk)(backend, signature, "batch_norm_forward")
     kernel = walk.kernel(
-        **dict(zip(OPERANDS, signature.inputs, strict=True)),
-        Out=signature.outputs[0],
+        **dict(zip(OPERANDS, (*signature.inputs, *measured), strict=True)),
+        Out=out,
         ACTIVATION=signature.settings["activation"],
     )
-    return Plan(lambda given: kernel(walk.grid, *given[:6], eps, given[6], *walk.fields))
+    eps, given = signature.settings["eps"], len(signature.inputs)
+
+    def launch(arguments: Sequence[Any]) -> None:
+        out, *measured, workspace = arguments[given:]
+        walk.launch(kernel, workspace, *arguments[:given], *measured, eps, out)
+
+    return Plan(launch, walk.workspace if measured else 0)
 
 
 def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
     if not Walk.takes(signature):
         return None
-    walk, settings = Walk(backend, signature, "batch_norm_backward"), signature.settings
     grad, other_grad, *operands, out = signature.inputs
     grad_x, grad_weight, grad_bias, grad_residual = signature.outputs
+    settings = signature.settings
     twice = bool(settings["training"] and grad_x)
     sums = bool(twice or grad_weight or grad_bias)
-    constants = {
+    staged = twice and StagedWalk.pays(signature)
+    walk = (StagedWalk if staged else Walk)(backend, signature, "batch_norm_backward")
+    kernel = functools.partial(
+        walk.kernel,
         **dict(zip(OPERANDS, operands, strict=True)),
-        "Grad": grad,
-        "OtherGrad": other_grad,
-        "Out": out,
-        "Totals": None,
-        "GradX": None if twice else grad_x,
-        "GradResidual": grad_residual,
-        "SUMS": sums,
-        "ACTIVATION": settings["activation"],
-        "ACTIVATION_BACKWARD": settings["activation_backward"],
-        "SLOPE_FROM_OUTPUT": settings["slope_from_output"],
-    }
-    first = walk.kernel(**constants)
-    finish = sums and walk.totals(grad_bias, grad_weight, welford=False, keep=twice)
-
-    # The residual's gradient has passed the activation, so the second launch reads one tensor less.
-    rereads = isinstance(grad_residual, Layout) and grad_residual.dtype is grad.dtype
-    if rereads:
-        constants.update(OtherGrad=None, Out=None, Residual=None, ACTIVATION_BACKWARD="grad")
-    constants.update(Totals=walk.value, GradX=grad_x, GradResidual=None, SUMS=False)
-    second = walk.kernel(**constants) if twice else None
+        Grad=grad,
+        OtherGrad=other_grad,
+        Out=out,
+        Totals=walk.value if twice else None,
+        GradX=grad_x,
+        GradWeight=grad_weight,
+        GradBias=grad_bias,
+        GradResidual=grad_residual,
+        ACTIVATION=settings["activation"],
+        ACTIVATION_BACKWARD=settings["activation_backward"],
+        SLOPE_FROM_OUTPUT=settings["slope_from_output"],
+    )
+    first = kernel(SUMS=sums, SECOND=False)
+    finish = sums and not staged and walk.totals(grad_bias, grad_weight, welford=False, keep=twice)
+    second = twice and not staged and kernel(SUMS=False, SECOND=True)
     total_bytes = ceil_div(walk.channels * walk.value.itemsize, ALIGNMENT) * ALIGNMENT
-    eps, shape = settings["eps"], (1 / walk.count, *walk.fields)
+    eps, inverse_count = settings["eps"], 1 / walk.count
 
     def launch(arguments: Sequence[Any]) -> None:
         grad, other, *operands, out, to_x, to_weight, to_bias, to_residual, workspace = arguments
         totals, partials = (workspace, workspace + total_bytes), workspace + 2 * total_bytes
-        rest = other, out, *operands, eps, *totals, to_x, to_residual, partials, *shape
-        first(walk.grid, grad, *rest)
+        results = *totals, to_x, to_weight, to_bias, to_residual, partials
+        fields = grad, other, out, *operands, eps, *results, inverse_count
+        walk.launch(first, partials, *fields)
         if finish:
             finish(partials, to_bias, to_weight, *totals)
         if second:
-            second(walk.grid, to_residual if rereads else grad, *rest)
+            walk.launch(second, partials, *fields)
 
-    return Plan(launch, 2 * total_bytes + walk.partial_bytes if sums else 0, 1 + sums + twice)
+    workspace = 2 * total_bytes + walk.workspace if sums else 0
+    return Plan(launch, workspace, 1 + bool(finish) + bool(second))
 
 
 PLANNERS: dict[str, Any] = {
     "channel_moments": functools.partial(plan_moments, welford=True),
     "channel_sums": functools.partial(plan_moments, welford=False),
     "batch_norm": plan_forward,
+    "batch_norm_with_moments": plan_forward,
     "batch_norm_backward": plan_backward,
 }

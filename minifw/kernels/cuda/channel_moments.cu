@@ -5,7 +5,7 @@
 // Writes  partials (gridDim.y, channels), which channel_totals then merges
 // Needs   a packed tensor
 //
-// Bandwidth-bound: one pass, and one division for a whole vector.
+// Bandwidth-bound: one pass.
 #include "channels.cuh"
 
 struct Args {
@@ -15,15 +15,6 @@ struct Args {
 };
 
 KERNEL(THREADS, BLOCKS) {
-  Tally<VECTOR> tally = {};
-  const auto read = [&](Index at) { return load<Value, VECTOR>(args.x + at); };
-  args.shape.walk<true>(read, [&](Index, const Values& x) {
-    const Value share = 1 / ++tally.count;
-    EACH(i, VECTOR) {
-      const Value gap = WELFORD ? x[i] - tally.first[i] : x[i];
-      tally.first[i] += WELFORD ? gap * share : gap;
-      tally.second[i] += gap * (WELFORD ? x[i] - tally.first[i] : gap);
-    }
-  });
-  args.shape.report<WELFORD>(tally, args.partials);
+  const Part part = own_part(args.shape);
+  part.report<WELFORD>(part.measure<WELFORD>(args.x), args.partials);
 }

@@ -23,10 +23,9 @@ KERNEL(THREADS) {
   merge_across_block<WELFORD>(tally, lanes);
   if (threadIdx.x >= lanes || channel >= args.channels) return;
 
-  const Pack<Value, 1> first = {tally.first[0]};
-  const Pack<Value, 1> second = {WELFORD ? tally.second[0] / tally.count : tally.second[0]};
-  store(args.first + channel, first);
-  store(args.second + channel, second);
-  store(args.first_totals + channel, first);
-  store(args.second_totals + channel, second);
+  const Value second = WELFORD ? tally.second[0] / tally.count : tally.second[0];
+  store_one(args.first + channel, tally.first[0]);
+  store_one(args.second + channel, second);
+  store_one(args.first_totals + channel, tally.first[0]);
+  store_one(args.second_totals + channel, second);
 }
