@@ -127,9 +127,8 @@ def test_a_running_program_builds_from_the_sources_that_it_started_with(kind, tm
 import os, pathlib, minifw
 assert minifw.__file__.startswith(os.getcwd())
 start = '#include "{"host.h" if kind == "cpu" else "common.cuh"}"\\n'
-build(start)
 pathlib.Path("minifw/kernels/cuda/elements.cuh").write_text("#error a later release")
-build(start + "struct Other {{}};")
+build(start)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
@@ -162,7 +161,7 @@ def test_a_cpu_kernels_key_covers_source_headers_compiler_options_and_target(mon
     for arguments in (), (), ("int x;",), ("", True):
         note(*arguments)
     for name, value in [
-        ("_all_sources", lambda: {"host.h": b"edited"}),
+        ("SOURCES", {"host.h": b"edited"}),
         ("compiler", lambda: (["c++"], "#define __VERSION__ 1")),
         ("compiler", lambda: (["c++"], "#define __VERSION__ 1\n#define __AVX2__ 1")),
         ("OPTIONS", ["-O0"]),

@@ -21,9 +21,10 @@ from minifw.kernels.cache import cached, includes_others, snapshot
 from minifw.kernels.shaping import ceil_div
 from minifw.kernels.source import declaration
 
-SOURCES = Path(__file__).parent
+FOLDER = Path(__file__).parent
 SHARED_WITH_CUDA = "cell_gates", "elements", "philox", "scalar"
-HEADERS = [SOURCES.parent / "cuda" / f"{name}.cuh" for name in SHARED_WITH_CUDA]
+HEADERS = [FOLDER.parent / "cuda" / f"{name}.cuh" for name in SHARED_WITH_CUDA]
+SOURCES = snapshot([*FOLDER.glob("*.h"), *FOLDER.glob("*.cpp"), *HEADERS])
 # Never -ffast-math: it breaks NaN, and loading such a library flushes NumPy's denormals too.
 OPTIONS = shlex.split(
     "-std=c++17 -O2 -ftree-vectorize -shared -fPIC -pthread -pipe -w -fvisibility=hidden "
@@ -115,11 +116,6 @@ def compiler() -> tuple[list[str], str]:
         return command, _run([*command, *list_macros])
 
 
-@functools.cache
-def _all_sources() -> dict[str, bytes]:
-    return snapshot([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp"), *HEADERS])
-
-
 def _source(file: str, start: str = "host.h", **constants: Any) -> str:
     lines = [declaration(*entry) for entry in constants.items()]
     return "\n".join([f'#include "{start}"', *lines, f'#include "{file}.cpp"\n'])
@@ -135,7 +131,7 @@ def _library(source: str, fuses: bool = False) -> ctypes.CDLL:
         file, code = Path(folder, "kernel.so"), Path(folder, "kernel.cpp")
 
         def run_compiler(*options: str) -> str:
-            for name, text in {**_all_sources(), code.name: source.encode()}.items():
+            for name, text in {**SOURCES, code.name: source.encode()}.items():
                 Path(folder, name).write_bytes(text)
             return _run([*command, f"-I{folder}", "-idirafter", ".", str(code), *options])
 
@@ -143,8 +139,8 @@ def _library(source: str, fuses: bool = False) -> ctypes.CDLL:
             run_compiler("-o", str(file))
             return file.read_bytes()
 
-        key = repr((source, _all_sources(), command, sorted(macros.splitlines())))
-        if includes_others(source, _all_sources()):
+        key = repr((source, SOURCES, command, sorted(macros.splitlines())))
+        if includes_others(source, SOURCES):
             key += run_compiler("-E", "-P")  # the source with its headers filled in
         file.write_bytes(cached("cpu", key, build))
         return ctypes.CDLL(str(file))

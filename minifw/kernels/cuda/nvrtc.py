@@ -11,18 +11,13 @@ from cuda.bindings import nvrtc
 
 from minifw.kernels.cache import cached, includes_others, snapshot
 
-SOURCES = Path(__file__).parent
-
-
-@functools.cache
-def _headers() -> dict[str, bytes]:
-    return snapshot(SOURCES.glob("*.cu*"))
+SOURCES = snapshot(Path(__file__).parent.glob("*.cu*"))
 
 
 @functools.cache
 def sources_digest() -> str:
     """Covers every file that one of minifw's kernels could include."""
-    return hashlib.sha256(b"".join(_headers().values())).hexdigest()
+    return hashlib.sha256(b"".join(SOURCES.values())).hexdigest()
 
 
 def _checked(results: Any) -> Any:
@@ -33,7 +28,7 @@ def _checked(results: Any) -> Any:
 
 
 def _build(source: str, options: list[str]) -> bytes:
-    names, texts = [name.encode() for name in _headers()], list(_headers().values())
+    names, texts = [name.encode() for name in SOURCES], list(SOURCES.values())
     program = _checked(
         nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
     )
@@ -56,7 +51,7 @@ def compile_cubin(source: str, capability: tuple[int, int], *more_options: str) 
     target = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
     options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
     options += more_options
-    if includes_others(source, _headers()):  # NVRTC cannot say what they hold
+    if includes_others(source, SOURCES):  # NVRTC cannot say what they hold
         return _build(source, options)
     key = repr((source, sources_digest(), options, _checked(nvrtc.nvrtcVersion())))
     return cached("cubins", key, lambda: _build(source, options))
