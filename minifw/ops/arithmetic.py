@@ -326,6 +326,8 @@ def clamp_max(input: Tensor, max: TensorLike) -> Tensor:
 
 def clamp(input: Tensor, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     check_bounds("clamp", input, min, max)
+    if isinstance(min, TensorBase) and isinstance(max, TensorBase):  # all three promote together
+        input = input.to(common_dtype([input._layout, min._layout, max._layout]))
     raised = input if min is None else CLAMP_MIN(input, min)
     return raised if max is None else CLAMP_MAX(raised, max)
 
@@ -334,9 +336,17 @@ def lerp(input: Tensor, end: Tensor, weight: TensorLike) -> Tensor:
     return LERP(input, end, weight)
 
 
+def joined(
+    op: Elementwise, input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Number
+) -> TensorLike:
+    """op(tensor1, tensor2) * value, in the type that all three tensors promote to."""
+    element = common_dtype([x._layout for x in (input, tensor1, tensor2)])
+    return scaled(input, op(tensor1.to(element), tensor2.to(element)), value)
+
+
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
-    return ADD(input, scaled(input, tensor1 * tensor2, value))
+    return ADD(input, joined(MUL, input, tensor1, tensor2, value))
 
 
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
-    return ADD(input, scaled(input, tensor1 / tensor2, value))
+    return ADD(input, joined(DIV, input, tensor1, tensor2, value))

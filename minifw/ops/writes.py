@@ -272,11 +272,11 @@ def lerp_(input: Tensor, end: Tensor, weight: TensorLike) -> Tensor:
 
 
 def addcmul_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
-    return add_(input, tensor1 * tensor2, alpha=value)
+    return add_(input, arithmetic.joined(arithmetic.MUL, input, tensor1, tensor2, value))
 
 
 def addcdiv_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
-    return add_(input, tensor1 / tensor2, alpha=value)
+    return add_(input, arithmetic.joined(arithmetic.DIV, input, tensor1, tensor2, value))
 
 
 def clamp_(input: Tensor, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.ops.running import LAYOUTS, storage_of
 from tests.oracle import dtype_name
-from tests.programs.grammar import FAMILIES, LAYERS, WORDS, WRITES
+from tests.programs.grammar import BROADCASTS, FAMILIES, LAYERS, WORDS, WRITES
 from tests.programs.running import REFUSALS, Given, Program, scope_for
 
 # A program draws its sizes from one of these, and its float types from one of those.
@@ -288,6 +288,8 @@ class Writer:
             with contextlib.suppress(Unsuitable, *REFUSALS):
                 subject = self.subject(family is WRITES)
                 line = template.format_map(Blanks(self, subject))
+                if family is BROADCASTS and self.casts_an_expanded_operand(line):
+                    line = f"({line}).contiguous()"
                 line = line if family is WRITES else f"{name} = {line}"
                 if family is WRITES and self.may_seem_a_leaf(subject) and "no_grad" not in line:
                     line = f"renew({subject}); {line}"
@@ -339,6 +341,11 @@ class Writer:
                 raise Unsuitable
         self.has_hook_on_a_view |= "halve_" in template and self.scope[subject]._is_view()
         return True
+
+    def casts_an_expanded_operand(self, line):
+        """On the CPU, PyTorch casts it into a dense copy, whose strides the result then takes."""
+        operands = [self.scope[name] for name in re.findall(r"\b[xwv]\d+", line)]
+        return len({x.dtype for x in operands}) > 1 and any(0 in x.stride() for x in operands)
 
     def may_seem_a_leaf(self, subject):
         """To PyTorch, a view from before its base had a history is one, until it is next used."""
