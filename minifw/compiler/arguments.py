@@ -18,6 +18,7 @@ from minifw.core.backend import ALIGNMENT
 from minifw.core.op import OpRecord
 from minifw.core.state import process, state, strided
 from minifw.core.storage import Storage
+from minifw.core.tape import Edge
 
 
 class Arguments:
@@ -38,7 +39,8 @@ class Arguments:
                 number = numbers.setdefault(id(leaf), len(numbers))
                 if number == len(self.tensors):
                     self.tensors.append(leaf)
-                history = leaf.requires_grad, leaf.is_leaf, leaf._is_watched
+                edge = leaf._current_edge()
+                history = edge and bool(edge[0].hooks), leaf.is_leaf, leaf._is_watched
                 described.append((number, leaf._layout, leaf._storage.backend.device, history))
             else:
                 described.append(identity_of(leaf))
@@ -89,6 +91,15 @@ def _can_be_copied(tensor: Tensor, pinned: Container[Storage]) -> bool:
     return tensor._layout.dtype not in dtypes.HALVES or tensor._pointer % ALIGNMENT == 0
 
 
+class StandIn(OpRecord):
+    """An argument's history during a trace. What was made from it earlier goes past this."""
+
+    __slots__ = ()
+
+    def whole(self, output: int) -> Edge:
+        return self.edges[0] or (self, output)
+
+
 class Disguise:
     """While a step is traced, an argument has a Storage and a record of its own, over the same
     memory and history. That tells its uses from those of anything that it is a view of.
@@ -114,7 +125,7 @@ class Disguise:
         tracer.adopt(storage, self.slot)
         self.edge = self._edge
         if not tensor.is_leaf:
-            record = OpRecord((), ())
+            record = StandIn((), ())
             record.sequence = -record.sequence  # older than the trace, as what lies behind it is
             pass_through(record, self._edge, tensor._layout)
             self.edge = (record, 0)

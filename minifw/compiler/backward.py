@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from minifw._tensor import Tensor
+from minifw.compiler.passes.history import exits_of, records_behind
 from minifw.compiler.places import Origin, Slot
 from minifw.compiler.program import Program
 from minifw.compiler.recipes import Recipes
@@ -24,28 +25,6 @@ from minifw.core.tape import Edge, Gradients, Leaf, Record, Saved
 from minifw.core.tensor_base import wrap
 
 NO_ELEMENTS = Layout.dense(dtypes.uint8, (0,))
-
-
-def records_behind(edges: Sequence[Edge], first_sequence: int) -> list[Record]:
-    """The records that the trace made and that `edges` reach."""
-    found: dict[Record, None] = {}
-    unvisited = [record for record, _ in edges]
-    while unvisited:
-        record = unvisited.pop()
-        if record.sequence >= first_sequence and record not in found:
-            found[record] = None
-            unvisited += (edge[0] for edge in record.edges if edge is not None)
-    return list(found)
-
-
-def exits_of(records: Sequence[Record], first_sequence: int) -> dict[Edge, Layout]:
-    """Where the records end: at weights, at arguments, and at other history from outside."""
-    return {
-        edge: layout
-        for record in records
-        for edge, layout in zip(record.edges, record.layouts, strict=True)
-        if edge is not None and edge[0].sequence < first_sequence
-    }
 
 
 def is_spent(edge: Edge, first_sequence: int) -> bool:

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from minifw._tensor import Tensor
 from minifw.compiler.arguments import has_attributes
-from minifw.compiler.backward import is_spent, python_state_of, records_behind
+from minifw.compiler.backward import is_spent, python_state_of
 from minifw.compiler.guards import Guard, size_of
+from minifw.compiler.passes.history import records_behind
 from minifw.compiler.places import Origin
 from minifw.compiler.reach import Reach
 from minifw.compiler.tracing import Trace

@@ -15,6 +15,7 @@ import numpy as np
 from minifw._tensor import Tensor
 from minifw.compiler.constants import Constants
 from minifw.compiler.graph import Graph, Node, Position, WeakEdge
+from minifw.compiler.passes.history import exits_of, records_behind
 from minifw.compiler.passes.pipeline import Pipeline
 from minifw.compiler.places import Origin, Place, Slot
 from minifw.core import dtypes, host
@@ -202,6 +203,19 @@ class Tracer:
             self.interrupt("backward reaches history that was recorded before the call")
         elif not self._writes_under_two_names():
             self.passes.run_patterns(self, records, watched)
+
+    def before_hook(self, edge: Edge) -> None:
+        if edge[0].edges and edge[0].sequence < self.first_sequence:
+            self.interrupt("it puts a hook on history that was recorded before the call")
+
+    def before_grad(self, roots: Sequence[Edge], targets: Collection[Edge]) -> None:
+        """In some later call, one tensor from outside might have been computed from another."""
+        start = self.first_sequence
+        older = {edge for edge in targets if edge[0].sequence < start}
+        reached = (*roots, *exits_of(records_behind(roots, start), start))
+        computed = [edge for edge in reached if edge[0].edges and edge[0].sequence < start]
+        if older and any(older != {x} or x[0].whole(x[1])[0].hooks for x in computed):
+            self.interrupt("autograd.grad reaches history that was recorded before the call")
 
     def interrupt(self, reason: str) -> None:
         self.interruption = f"{reason}, at {user_line()}"

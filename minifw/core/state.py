@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from minifw.core.generator import Generator
     from minifw.core.op import Op
     from minifw.core.storage import Storage
-    from minifw.core.tape import Leaf, Record
+    from minifw.core.tape import Edge, Leaf, Record
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -59,6 +59,12 @@ class Tracer(Protocol):
 
     def before_backward(self, records: Collection[Record], watched: Collection[Record]) -> None:
         """`records` are about to run. The gradients that enter `watched` must stay whole."""
+
+    def before_hook(self, edge: Edge) -> None:
+        """A hook is about to be put on `edge`."""
+
+    def before_grad(self, roots: Sequence[Edge], targets: Collection[Edge]) -> None:
+        """The user asks for the gradients of `targets`."""
 
     def interrupt(self, reason: str) -> None:
         """Run what was recorded and stop tracing."""

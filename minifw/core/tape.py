@@ -88,6 +88,10 @@ class Record:
         """Whether `result`, among the `results` of `backward(grads)`, has memory of its own."""
         return False
 
+    def whole(self, output: int) -> Edge:
+        """Where all of this output's gradient arrives: here, unless this stands in for a record."""
+        return self, output
+
     def check_whole(self, output: int) -> None:
         """Raise if only part of this output's gradient would arrive here, for someone to see."""
 

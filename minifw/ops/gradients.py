@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from minifw.core.engine import run_backward
-from minifw.core.state import Mode
+from minifw.core.state import Mode, state
 from minifw.core.tape import Accumulation, Edge
 from minifw.core.tensor_base import TensorBase
 
@@ -105,6 +105,10 @@ def grad(
     targets = [_edge("grad", "input", *numbered) for numbered in enumerate(as_list(inputs))]
     retain = create_graph if retain_graph is None else retain_graph
     roots = _roots("grad", outputs, grad_outputs)
+    if state.tracer is not None:
+        state.tracer.before_grad([edge for edge, _ in roots], targets)
+    if state.tracer is None:  # perhaps only since the line above
+        targets = [record.whole(output) for record, output in targets]
     found = run_backward(roots, set(targets), retain_graph=retain, create_graph=create_graph)
     for index, target in enumerate(targets):
         if target not in found and not allow_unused:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from minifw import nn
 from minifw._tensor import Tensor
-from minifw.compiler.backward import CompiledBackward, exits_of, records_behind
+from minifw.compiler.backward import CompiledBackward
+from minifw.compiler.passes.history import exits_of, records_behind
 from minifw.compiler.trees import Structure, flatten, unflatten
 from minifw.core.backend import Backend
 from minifw.core.engine import run_backward

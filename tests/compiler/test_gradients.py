@@ -188,3 +188,45 @@ def test_backward_into_history_from_before_the_call_is_eager():
             yield f(model(randn(4, 8, seed=i))), grads(model)
 
     check(scenario, warns="history that was recorded before the call")
+
+
+def hooked(h, y):
+    h.register_hook(lambda grad: grad * 0.5)
+    return (h * y).sum()
+
+
+def retained(h, y):
+    h.retain_grad()
+    return (h * y).sum()
+
+
+def differentiated(h, y):
+    return minifw.autograd.grad((h * y).sum(), h, create_graph=True)[0].square().sum()
+
+
+@pytest.mark.parametrize("step", [hooked, retained, differentiated])
+def test_an_arguments_gradient_includes_its_uses_from_before_and_after_the_call(step):
+    """In the first calls the arguments are unrelated, which a replay must not rely on."""
+
+    def scenario(compile):
+        f = compile(step)
+        for i in range(5):
+            x = randn(4, seed=i, requires_grad=True)
+            h = x.sin()
+            (f(h, (h if i > 1 else x).exp()) + h.cos().sum()).backward()
+            yield x.grad, h.grad if step is retained else None
+
+    check(scenario, warns="history that was recorded before the call")
+
+
+def test_grad_of_the_only_computed_argument_is_replayed_until_it_has_a_hook():
+    def scenario(compile, hooks_from):
+        f = compile(lambda h: minifw.autograd.grad(h.sin().sum(), h)[0])
+        for i in range(4):
+            h = randn(4, seed=i, requires_grad=True) * 2
+            if i >= hooks_from:
+                h.register_hook(lambda grad: grad * 0.5)
+            yield f(h)
+
+    check(lambda compile: scenario(compile, 4), traces=1)
+    check(lambda compile: scenario(compile, 2), warns="recorded before the call")
