@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT, Plan, Signature
@@ -21,7 +21,6 @@ from minifw.kernels.cuda.shaping import (
 )
 from minifw.kernels.shaping import ceil_div, tensors_of
 
-UNROLL = 4
 # The blocks that a multiprocessor holds at once. A grid of one such wave moves through memory as a
 # single front, so the next kernel knows which end is in the L2 cache.
 RESIDENT_BLOCKS = {"channel_moments": 4, "batch_norm_forward": 3, "batch_norm_backward": 2}
@@ -33,7 +32,9 @@ OPERANDS = ("X", "Weight", "Bias", "Residual", "Mean", "Variance")
 class Walk:
     """How a grid covers the images among a signature's tensors: see channels.cuh."""
 
-    def __init__(self, backend: CudaBackend, signature: Signature, file: str) -> None:
+    def __init__(
+        self, backend: CudaBackend, signature: Signature, file: str, unroll: int = 4
+    ) -> None:
         self.backend, self.file, tensors = backend, file, tensors_of(signature)
         x, self.value = tensors[0], value_type(*tensors)
         self.channels = x.shape[1]
@@ -47,14 +48,14 @@ class Walk:
         positions = self.count // vector if planar else self.count
         widest = 1 if planar else min(WARP, ROW_BYTES // (vector * x.dtype.itemsize))
         lanes = min(next_power_of_two(columns), widest)
-        tiles, chunks = ceil_div(columns, lanes), ceil_div(positions, THREADS // lanes * UNROLL)
+        tiles, chunks = ceil_div(columns, lanes), ceil_div(positions, THREADS // lanes * unroll)
         self.grid = tiles, min(self._parts(tiles, x), chunks)
         self.fields = self.channels, inner, positions, lanes
         self._constants: dict[str, Any] = {
             "PLANAR": planar,
             "STAGED": False,
             "VECTOR": vector,
-            "UNROLL": UNROLL,
+            "UNROLL": unroll,
             "BLOCKS": RESIDENT_BLOCKS[file],
             "Index": index_type(x),
             "Value": self.value,
@@ -77,7 +78,7 @@ class Walk:
         return alike and images[0].numel > 0 and all(x.is_dense for x in tensors)
 
     def kernel(self, **constants: Any) -> Kernel:
-        return Kernel(self.backend, self.file, THREADS, **self._constants | constants)
+        return Kernel(self.backend, self.file, THREADS, **self._constants, **constants)
 
     def launch(self, kernel: Kernel, workspace: int, *fields: float) -> None:
         """For a kernel whose `Args` end with `Stages` and `Channels`."""
@@ -98,29 +99,33 @@ class Walk:
 class StagedWalk(Walk):
     """Both passes in one launch: see channel_stages.cuh."""
 
-    PART_BYTES, MOST_PARTS, BLOCKS = 16 << 10, 512, 4
-    SLACK = 100  # blocks: with fewer the second pass waits, and with more its data leaves the cache
+    # By how many tensors both passes read: resident blocks, reads in flight, a part's bytes in each
+    # tensor, and blocks of slack. With less slack the second pass waits; with more it misses L2.
+    SHAPES: ClassVar = {1: (4, 4, 16 << 10, 230), 2: (6, 2, 8 << 10, 230), 3: (4, 2, 8 << 10, 100)}
+    MOST_PARTS = 512
     COUNTER_BYTES, POSTED_BYTES = 128, 16  # the counter has a cache line to itself
 
-    @staticmethod
-    def pays(signature: Signature) -> bool:
+    def __init__(self, backend: CudaBackend, signature: Signature, file: str, rereads: int) -> None:
+        blocks, unroll, self._part_bytes, self._slack = self.SHAPES[rereads]
+        super().__init__(backend, signature, file, unroll)
+        self._constants.update(STAGED=True, BLOCKS=blocks)
+
+    @classmethod
+    def pays(cls, signature: Signature, rereads: int) -> bool:
         x, *others = tensors_of(signature)
-        is_float32 = value_type(x, *others) is dtypes.float32
-        return is_float32 and x.nbytes >= SMALLEST_STAGED and not x.is_channels_last
+        fits = rereads in cls.SHAPES and value_type(x, *others) is dtypes.float32
+        return fits and x.nbytes >= SMALLEST_STAGED and not x.is_channels_last
 
     def _parts(self, tiles: int, x: Layout) -> int:
-        return min(ceil_div(x.nbytes // tiles, self.PART_BYTES), self.MOST_PARTS)
+        return min(ceil_div(x.nbytes // tiles, self._part_bytes), self.MOST_PARTS)
 
     @property
     def workspace(self) -> int:
         return self.COUNTER_BYTES + self.POSTED_BYTES * math.prod(self.grid)
 
-    def kernel(self, **constants: Any) -> Kernel:
-        return super().kernel(**constants, STAGED=True, BLOCKS=self.BLOCKS)
-
     def launch(self, kernel: Kernel, workspace: int, *fields: float) -> None:
         tiles, parts = self.grid
-        lag = parts + self.SLACK
+        lag = parts + self._slack
         self.backend.runtime.zero(workspace, self.workspace)
         stages = workspace + self.COUNTER_BYTES, workspace, parts, lag
         kernel(tiles * parts + lag, *fields, *stages, *self.fields)
@@ -144,9 +149,10 @@ def plan_moments(backend: CudaBackend, signature: Signature, *, welford: bool) -
 def plan_forward(backend: CudaBackend, signature: Signature) -> Plan | None:
     """The mean and variance are inputs, or else further outputs."""
     out, *measured = signature.outputs
-    if not Walk.takes(signature) or (measured and not StagedWalk.pays(signature)):
+    if not Walk.takes(signature) or (measured and not StagedWalk.pays(signature, rereads=1)):
         return None
-    walk = (StagedWalk if measured else Walk)(backend, signature, "batch_norm_forward")
+    covered = backend, signature, "batch_norm_forward"
+    walk = StagedWalk(*covered, rereads=1) if measured else Walk(*covered)
     kernel = walk.kernel(
         **dict(zip(OPERANDS, (*signature.inputs, *measured), strict=True)),
         Out=out,
@@ -169,8 +175,10 @@ def plan_backward(backend: CudaBackend, signature: Signature) -> Plan | None:
     settings = signature.settings
     twice = bool(settings["training"] and grad_x)
     sums = bool(twice or grad_weight or grad_bias)
-    staged = twice and StagedWalk.pays(signature)
-    walk = (StagedWalk if staged else Walk)(backend, signature, "batch_norm_backward")
+    rereads = sum(x is not None and x.ndim > 1 for x in signature.inputs)
+    staged = twice and StagedWalk.pays(signature, rereads)
+    covered = backend, signature, "batch_norm_backward"
+    walk = StagedWalk(*covered, rereads) if staged else Walk(*covered)
     kernel = functools.partial(
         walk.kernel,
         **dict(zip(OPERANDS, operands, strict=True)),
