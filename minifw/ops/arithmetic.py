@@ -10,6 +10,7 @@ import numpy as np
 from minifw.core import dtypes
 from minifw.core.dtypes import Array, Number
 from minifw.core.modes import autocast_up
+from minifw.core.op import describe
 from minifw.core.tensor_base import TensorBase
 from minifw.ops import unary
 from minifw.ops.comparison import where
@@ -226,12 +227,16 @@ _POWERS: dict[Number, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _common(*operands: TensorLike) -> dtypes.dtype:
+    return common_dtype(list(map(describe, operands)))
+
+
 def scaled(input: Tensor, term: TensorLike, factor: TensorLike) -> TensorLike:
     """term * factor, in a type no narrower than that of its sum with `input`."""
     if not isinstance(factor, TensorBase) and factor == 1:
         return term
     if isinstance(term, TensorBase) and isinstance(input, TensorBase) and term.ndim:
-        term = term.to(common_dtype([input._layout, term._layout]))
+        term = term.to(_common(input, term))
     return term * factor
 
 
@@ -327,7 +332,7 @@ def clamp_max(input: Tensor, max: TensorLike) -> Tensor:
 def clamp(input: Tensor, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     check_bounds("clamp", input, min, max)
     if isinstance(min, TensorBase) and isinstance(max, TensorBase):  # all three promote together
-        input = input.to(common_dtype([input._layout, min._layout, max._layout]))
+        input = input.to(_common(input, min, max))
     raised = input if min is None else CLAMP_MIN(input, min)
     return raised if max is None else CLAMP_MAX(raised, max)
 
@@ -339,14 +344,23 @@ def lerp(input: Tensor, end: Tensor, weight: TensorLike) -> Tensor:
 def joined(
     op: Elementwise, input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Number
 ) -> TensorLike:
-    """op(tensor1, tensor2) * value, in the type that all three tensors promote to."""
-    element = common_dtype([x._layout for x in (input, tensor1, tensor2)])
-    return scaled(input, op(tensor1.to(element), tensor2.to(element)), value)
+    """op(tensor1, tensor2) * value. In a half type, the first step alone could overflow."""
+    wide = dtypes.widened(_common(input, tensor1, tensor2))
+    operands = (x.to(wide) if isinstance(x, TensorBase) else x for x in (tensor1, tensor2))
+    return scaled(input, op(*operands), value)
+
+
+def _add_joined(
+    op: Elementwise, input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Number
+) -> Tensor:
+    total = ADD(input, joined(op, input, tensor1, tensor2, value))
+    element = _common(input, tensor1, tensor2)
+    return total.to(element) if element in dtypes.HALVES else total
 
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
-    return ADD(input, joined(MUL, input, tensor1, tensor2, value))
+    return _add_joined(MUL, input, tensor1, tensor2, value)
 
 
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
-    return ADD(input, joined(DIV, input, tensor1, tensor2, value))
+    return _add_joined(DIV, input, tensor1, tensor2, value)

@@ -88,6 +88,12 @@ def _check_fits(op: str, target: Tensor, shape: Sequence[int]) -> None:
         )
 
 
+def _check_result(op: str, target: Tensor, result: Layout) -> None:
+    _check_fits(op, target, result.shape)
+    if result.dtype.category > target.dtype.category:
+        raise RuntimeError(f"{op}: result type {result.dtype} can't be cast to {target.dtype}.")
+
+
 def clashes(target: Tensor, source: TensorLike) -> bool:
     """Whether a kernel could overwrite part of `source` before it has read that part."""
     if not isinstance(source, TensorBase):
@@ -149,9 +155,7 @@ def update(target: Tensor, op: Elementwise, *others: TensorLike) -> Tensor:
     name = f"{op.name}_"
     operands = op.operands([target, *others])
     (result,) = output_layouts(op, tuple(map(describe, operands)))
-    _check_fits(name, target, result.shape)
-    if result.dtype.category > target.dtype.category:
-        raise RuntimeError(f"{name}: result type {result.dtype} can't be cast to {target.dtype}.")
+    _check_result(name, target, result)
     if not is_recorded(name, target, operands):
         if any(clashes(target, other) for other in operands):
             return COPY(op(*operands), out=target)
@@ -281,9 +285,12 @@ def addcdiv_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number =
 
 def clamp_(input: Tensor, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     arithmetic.check_bounds("clamp_", input, min, max)
+    if min is not None and isinstance(max, TensorBase):
+        # Of two writes, the first could round or wrap its result, or change `max`.
+        clamped = arithmetic.clamp(input.clone(), min, max)
+        _check_result("clamp_", input, clamped._layout)
+        return copy_(input, clamped)
     if min is not None:
-        if isinstance(max, TensorBase) and shares_memory(input, max):
-            max = max.clone()  # the first write would change it
         update(input, arithmetic.CLAMP_MIN, min)
     return input if max is None else update(input, arithmetic.CLAMP_MAX, max)
 

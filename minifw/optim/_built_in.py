@@ -14,6 +14,7 @@ from minifw.core.host import feed
 from minifw.core.modes import enable_grad
 from minifw.core.state import Mode, untraced
 from minifw.ops.creation import full, full_like
+from minifw.ops.elementwise import widen
 from minifw.ops.multi_tensor import committer
 from minifw.optim.optimizer import Group, Optimizer, Params
 
@@ -104,8 +105,8 @@ class Update:
         return self._settings[name]
 
     def gradient(self, parameter: Tensor, grad: Tensor) -> Tensor:
-        """With `maximize` and weight decay applied."""
-        grad = -grad if self.group["maximize"] else grad
+        """With `maximize` and weight decay applied, in a type whose square does not overflow."""
+        grad = widen(-grad if self.group["maximize"] else grad)
         return grad + self["weight_decay"] * parameter if self.group["weight_decay"] else grad
 
 

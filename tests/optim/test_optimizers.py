@@ -76,6 +76,17 @@ def test_other_dtypes(name, dtype, device):
     assert_same_steps(name, {}, device, dtype)
 
 
+@pytest.mark.parametrize("name", ["RMSprop", "Adadelta"])
+def test_a_float16_gradients_square_may_overflow_if_its_share_does_not(name, device):
+    parameter = nn.Parameter(minifw.ones(2, dtype=minifw.float16, device=device))
+    optimizer = getattr(optim, name)([parameter])
+    parameter.grad = minifw.full_like(parameter, 300)
+    optimizer.step()
+    share = {"RMSprop": 0.01, "Adadelta": 0.1}[name]
+    assert optimizer.state[parameter]["square_avg"].tolist() == [round(300**2 * share)] * 2
+    assert (parameter < 1).all()
+
+
 def test_a_tiny_rate_is_not_rounded_to_the_parameters_type(device):
     weight = nn.Parameter(minifw.zeros(2, dtype=minifw.float16, device=device))
     weight.grad = minifw.full_like(weight, 2.0**14)
