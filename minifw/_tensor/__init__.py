@@ -258,9 +258,7 @@ class Tensor(OpMethods, TensorBase):
         edge = self._current_edge()
         if edge is None:
             raise RuntimeError("cannot register a hook on a tensor that doesn't require grad.")
-        if state.tracer is not None:
-            state.tracer.before_hook(edge)
-        handle = RemovableHandle(*edge[0].whole(edge[1]), hook)
+        handle = RemovableHandle(*edge, hook)
         self._set_history(edge)  # a retained gradient is the one that the last hook leaves
         return handle
 

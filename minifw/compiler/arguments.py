@@ -8,14 +8,12 @@ from typing import Any
 
 from minifw._tensor import Tensor
 from minifw.compiler.guards import ATOMS, identity_of
-from minifw.compiler.passes.history import pass_through
 from minifw.compiler.places import Origin, Slot
 from minifw.compiler.reach import is_plain
 from minifw.compiler.tracer import Tracer
 from minifw.compiler.trees import flatten
 from minifw.core import dtypes
 from minifw.core.backend import ALIGNMENT
-from minifw.core.op import OpRecord
 from minifw.core.state import process, state, strided
 from minifw.core.storage import Storage
 from minifw.core.tape import Edge
@@ -33,6 +31,7 @@ class Arguments:
         self.tensors: list[Tensor] = []  # each once
         self.objects: list[Any] = []  # the rest that guards must look into
         numbers: dict[int, int] = {}
+        sharers: dict[Edge, int] = {}  # a saved tensor comes back as another, with the same history
         described: list[Any] = []
         for leaf in self.leaves:
             if isinstance(leaf, Tensor) and _can_be_copied(leaf, pinned):
@@ -40,7 +39,9 @@ class Arguments:
                 if number == len(self.tensors):
                     self.tensors.append(leaf)
                 edge = leaf._current_edge()
-                history = edge and bool(edge[0].hooks), leaf.is_leaf, leaf._is_watched
+                hooks = edge and (bool(edge[0].hooks), "_retainer" in vars(leaf))
+                first = edge and sharers.setdefault(edge, number)
+                history = first, hooks, leaf.is_leaf, leaf._is_watched
                 described.append((number, leaf._layout, leaf._storage.backend.device, history))
             else:
                 described.append(identity_of(leaf))
@@ -91,28 +92,17 @@ def _can_be_copied(tensor: Tensor, pinned: Container[Storage]) -> bool:
     return tensor._layout.dtype not in dtypes.HALVES or tensor._pointer % ALIGNMENT == 0
 
 
-class StandIn(OpRecord):
-    """An argument's history during a trace. What was made from it earlier goes past this."""
-
-    __slots__ = ()
-
-    def whole(self, output: int) -> Edge:
-        return self.edges[0] or (self, output)
-
-
 class Disguise:
-    """While a step is traced, an argument has a Storage and a record of its own, over the same
-    memory and history. That tells its uses from those of anything that it is a view of.
+    """While a step is traced, an argument has a Storage of its own, over the same memory. That
+    tells its uses from those of anything that it is a view of.
 
-    It stays a view of its base, so a write changes the same histories as in eager mode.
+    It keeps its history and its base, so a dropped trace leaves the tape as eager mode does.
     """
 
     def __init__(self, tensor: Tensor, tracer: Tracer) -> None:
         self.tensor = tensor
-        self.leaf = tensor._own_leaf()
+        self.leaf, self.edge = tensor._own_leaf(), tensor._current_edge()
         self._real = real = tensor._storage
-        self._edge, self._base_edge = tensor._current_edge(), tensor._base_edge
-        self._place = tensor._layout, tensor._offset
         self._storage = storage = Storage(real.backend, real.nbytes, real.owner, real.pointer)
         self.slot = Slot(
             origin=Origin.ARGUMENT,
@@ -123,35 +113,26 @@ class Disguise:
             first_byte=tensor._pointer - real.pointer,
         )
         tracer.adopt(storage, self.slot)
-        self.edge = self._edge
-        if not tensor.is_leaf:
-            record = StandIn((), ())
-            record.sequence = -record.sequence  # older than the trace, as what lies behind it is
-            pass_through(record, self._edge, tensor._layout)
-            self.edge = (record, 0)
         self.was_changed = False
+
+    def _facts(self) -> tuple[Any, ...]:
+        """What a replay could not change."""
+        tensor = self.tensor
+        edge = tensor._current_edge()
+        place = tensor._storage, tensor._layout, tensor._offset
+        return place, edge, edge and edge[0].hooks, has_attributes(tensor)
 
     @contextlib.contextmanager
     def worn(self) -> Iterator[None]:
-        """If its base is an argument too, that must wear its own already."""
-        tensor, storage = self.tensor, self._storage
-        tensor._storage, tensor._edge = storage, self.edge
-        if tensor._base is not None:
-            tensor._base_edge = tensor._base._edge
+        self.tensor._storage = self._storage
+        before = self._facts()
         try:
             yield
         finally:
-            moved = (tensor._storage, tensor._layout, tensor._offset) != (storage, *self._place)
-            is_rewritten = tensor._current_edge() is not self.edge
-            is_marked = has_attributes(tensor) or bool(self.edge and self.edge[0].hooks)
-            self.was_changed = moved or is_rewritten or is_marked
-            if not is_rewritten:
-                tensor._edge, tensor._base_edge = self._edge, self._base_edge
-            if tensor._storage is storage:
-                tensor._storage = self._real
+            self.was_changed = self._facts() != before
+            if self.tensor._storage is self._storage:
+                self.tensor._storage = self._real
 
     def let_go(self) -> None:
-        """A recording holds the slot and the record, which must not keep the argument alive."""
+        """A recording holds the slot, which must not keep the argument's memory alive."""
         self._storage.owner = None
-        if self.edge is not self._edge and self.edge is not None:
-            self.edge[0].edges = [None]

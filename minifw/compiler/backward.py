@@ -7,7 +7,7 @@ its backward lends that memory to the template and runs it, compiled like any ot
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from minifw._tensor import Tensor
@@ -55,6 +55,15 @@ def _spent_edge() -> Edge:
     return SpentHistory([(Leaf(NO_ELEMENTS), 0)], [NO_ELEMENTS]), 0
 
 
+def _cut_off(records: Sequence[Record], edges: Iterable[Edge]) -> None:
+    """End a template at stubs, so that it keeps no argument's history or `.grad` alive."""
+    stubs: dict[Edge | None, Edge] = {edge: (Record((), ()), 0) for edge in edges}
+    for stub, _ in stubs.values():
+        stub.sequence = -stub.sequence  # older than the trace, as what it stands for is
+    for record in records:
+        record.redirect(stubs)
+
+
 class CompiledBackward(Record):
     __slots__ = ("history",)
     history: History
@@ -97,9 +106,10 @@ class History:
         inner = {edge for record in records for edge in record.edges}
         self.inner_outputs = {i for i, edge in enumerate(self._roots.values()) if edge in inner}
 
+        numbers = {edge: number for number, edge in enumerate(argument_edges) if edge}
+        self._sources = [numbers.get(edge, edge) for edge in exits_of(records, start)]
+        _cut_off(records, numbers)
         self._exits = exits_of(records, start)
-        numbers = {edge: number for number, edge in enumerate(argument_edges)}
-        self._sources = [numbers.get(edge, edge) for edge in self._exits]
         self._compiled = compile_backward(self._run_template, tape_state=python_state_of(records))
         self._lock = threading.Lock()
 

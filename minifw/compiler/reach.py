@@ -91,6 +91,10 @@ def _array_bytes(array: Any, _: None) -> bytes:
     return np.asarray(array).tobytes()  # a subclass's own method may have side effects
 
 
+def _hooks_of(tensor: Tensor, _: None) -> Any:
+    return tensor._edge and tensor._edge[0].hooks
+
+
 def _is_random_source(value: Any) -> bool:
     is_numpy = type(value).__name__ == "RandomState" or hasattr(type(value), "bit_generator")
     return is_numpy or isinstance(value, random.Random)
@@ -292,6 +296,9 @@ class Reach:
         self.guards += (Guard(getattr, tensor, x, getattr(tensor, x), path) for x in TENSOR_FIELDS)
         self._guard(getattr, tensor._own_leaf(), "hooks", f"the hooks of {path}")
         self._guard(getattr, tensor._own_leaf(), "listener", f"the parallel wrapper of {path}")
+        if not tensor.is_leaf:
+            hooks = _hooks_of(tensor, None)
+            self.guards.append(Guard(_hooks_of, tensor, None, hooks, f"the hooks of {path}"))
         if tensor._base is not None:
             self.guards.append(Guard(getattr, tensor._base, "_edge", tensor._base._edge, path))
         self._visit_members(vars(tensor), path)

@@ -52,6 +52,7 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
     }
     backend = tracer.backend or backend_for("cpu")
     program = Program(graph, backend, arguments, tracer.feeds_for_replay())
+    leaves = tracer.differentiated.union(tracer.grads) - {x.leaf for x in trace.disguises}
     _let_go(trace, grads)
     return Recording(
         key=trace.arguments.key,
@@ -62,6 +63,7 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
         arguments=arguments,
         counted=tracer.counted,
         grads=grads,
+        leaves=leaves,
         outputs=outputs,
         history=history,
         largest_copied=0 if tracer.owns_history else LARGEST_COPIED_RESULT,
@@ -139,10 +141,11 @@ def _grad_uses(trace: Trace, guards: list[Guard], saved: Collection[Slot]) -> li
 
 
 def _let_go(trace: Trace, grads: list[GradUse]) -> None:
-    """A recording must not keep this call's arguments, their history or old gradients alive."""
+    """A recording must not keep this call's arguments or old gradients alive."""
     for use in grads:
         if use.slot is not None:
             use.slot.storage = None
     for disguise in trace.disguises:
         disguise.let_go()
     trace.tracer.grads.clear()
+    trace.tracer.differentiated.clear()

@@ -85,6 +85,7 @@ class Recording:
     arguments: dict[Slot, int]  # with their numbers; those that it never uses are left out
     counted: Collection[Slot]  # those whose writes autograd must hear of: not through `.data`
     grads: list[GradUse]
+    leaves: Collection[Leaf]  # those with gradients in the step that it took to be no argument's
     outputs: Outputs
     history: History | None
     largest_copied: int  # bytes, of a result
@@ -105,7 +106,6 @@ class Recording:
             for use in self.grads
             if use.result is not UNCHANGED and use.owner not in self._promises
         ]
-        self._leaves = {use.owner for use in self.grads}
         self._read_grads = [use for use in self.grads if use.expected is not UNCHANGED]
 
     def _promised_grads(self) -> dict[Leaf, Callable[[], Tensor]]:
@@ -140,7 +140,7 @@ class Recording:
 
     def _would_alias(self, tensors: Sequence[Tensor]) -> bool:
         """Whether this call has two names for something that the trace took to be two things."""
-        if any(tensor._leaf in self._leaves for tensor in tensors):
+        if any(tensor._leaf in self.leaves for tensor in tensors):
             return True
         storages = self._found_grads(tensors)
         storages.update((slot, tensors[number]._storage) for slot, number in self.arguments.items())

@@ -48,6 +48,7 @@ class Tracer:
         self.slots: weakref.WeakKeyDictionary[Storage, Slot] = weakref.WeakKeyDictionary()
         self.feeds: dict[Slot, Callable[[], Array]] = {}
         self.grads: dict[Leaf, GradAtEntry] = {}
+        self.differentiated: set[Leaf] = set()  # those from outside that autograd.grad came to
         self.pinned: set[Slot] = set()
         self.interruption: str | None = None
         self.counted: set[Slot] = set()  # written other than through `.data`
@@ -204,17 +205,14 @@ class Tracer:
         elif not self._writes_under_two_names():
             self.passes.run_patterns(self, records, watched)
 
-    def before_hook(self, edge: Edge) -> None:
-        if edge[0].edges and edge[0].sequence < self.first_sequence:
-            self.interrupt("it puts a hook on history that was recorded before the call")
-
     def before_grad(self, roots: Sequence[Edge], targets: Collection[Edge]) -> None:
         """In some later call, one tensor from outside might have been computed from another."""
         start = self.first_sequence
         older = {edge for edge in targets if edge[0].sequence < start}
         reached = (*roots, *exits_of(records_behind(roots, start), start))
-        computed = [edge for edge in reached if edge[0].edges and edge[0].sequence < start]
-        if older and any(older != {x} or x[0].whole(x[1])[0].hooks for x in computed):
+        outside = {edge for edge in reached if edge[0].sequence < start}
+        self.differentiated.update(x for x, _ in older | outside if isinstance(x, Leaf))
+        if older and any(older != {x} or x[0].hooks for x in outside if x[0].edges):
             self.interrupt("autograd.grad reaches history that was recorded before the call")
 
     def interrupt(self, reason: str) -> None:

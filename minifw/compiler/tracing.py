@@ -45,7 +45,7 @@ class Trace:
     def run(self, function: Callable[..., Any]) -> None:
         ran, modes = CodeThatRan(), current_modes()
         with contextlib.ExitStack() as stack:
-            for disguise in sorted(self.disguises, key=lambda x: x.tensor._base is not None):
+            for disguise in self.disguises:
                 stack.enter_context(disguise.worn())
             with Mode(tracer=self.tracer), ran.watching():
                 self.result = function(*self.arguments.args, **self.arguments.kwargs)

@@ -60,9 +60,6 @@ class Tracer(Protocol):
     def before_backward(self, records: Collection[Record], watched: Collection[Record]) -> None:
         """`records` are about to run. The gradients that enter `watched` must stay whole."""
 
-    def before_hook(self, edge: Edge) -> None:
-        """A hook is about to be put on `edge`."""
-
     def before_grad(self, roots: Sequence[Edge], targets: Collection[Edge]) -> None:
         """The user asks for the gradients of `targets`."""
 

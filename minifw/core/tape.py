@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from minifw.core.frames import user_stack
@@ -49,7 +49,10 @@ class Saved:
                 "Clone the tensor before writing to it, or use the out-of-place op."
             )
         edge = self.edge if self.output is None else (record, self.output)
-        return wrap(self.storage, self.layout, self.offset, edge)
+        tensor = wrap(self.storage, self.layout, self.offset, edge)
+        if edge is not None and type(edge[0]) is Leaf:
+            tensor._leaf = edge[0]  # so it has the original's `.grad`
+        return tensor
 
 
 class Record:
@@ -88,9 +91,11 @@ class Record:
         """Whether `result`, among the `results` of `backward(grads)`, has memory of its own."""
         return False
 
-    def whole(self, output: int) -> Edge:
-        """Where all of this output's gradient arrives: here, unless this stands in for a record."""
-        return self, output
+    def redirect(self, new: Mapping[Edge | None, Edge]) -> None:
+        """Replace these edges, wherever this record holds them."""
+        self.edges = [new.get(edge, edge) for edge in self.edges]
+        for saved in self.saved_tensors():
+            saved.edge = new.get(saved.edge, saved.edge)
 
     def check_whole(self, output: int) -> None:
         """Raise if only part of this output's gradient would arrive here, for someone to see."""

@@ -107,8 +107,6 @@ def grad(
     roots = _roots("grad", outputs, grad_outputs)
     if state.tracer is not None:
         state.tracer.before_grad([edge for edge, _ in roots], targets)
-    if state.tracer is None:  # perhaps only since the line above
-        targets = [record.whole(output) for record, output in targets]
     found = run_backward(roots, set(targets), retain_graph=retain, create_graph=create_graph)
     for index, target in enumerate(targets):
         if target not in found and not allow_unused:

@@ -134,6 +134,11 @@ class Checkpoint(Record):
     outline: Outline
     held: dict[Record, int]  # with their positions in the outline
 
+    def redirect(self, new: Mapping[Edge | None, Edge]) -> None:
+        super().redirect(new)
+        exits = frozenset(new.get(edge, edge) for edge in self.outline.exits)
+        self.outline = self.outline._replace(exits=exits)
+
     def _run_again(self) -> list[Any]:
         call, saved = self.ctx, iter(self.unpack().values())
         leaves = [_apart(next(saved)) if leaf is Tensor else leaf for leaf in call.leaves]

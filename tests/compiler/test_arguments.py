@@ -154,7 +154,7 @@ def test_changing_an_argument_itself_is_done_every_time(change):
             y = f(x := (h := leaf * 1)[1])
             yield y, hasattr(x, "tag"), minifw.autograd.grad(y + h, leaf, randn(3, 3))
 
-    check(scenario, warns="puts a hook" if change is CHANGES["hook"] else "changes an argument's")
+    check(scenario, warns="changes an argument's")
 
 
 def test_attributes_of_an_argument_are_read_afresh():

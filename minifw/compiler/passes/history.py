@@ -54,9 +54,11 @@ class Ancestor(NamedTuple):
     layout: Layout
 
 
-def ancestors(edge: Edge | None, layout: Layout) -> Iterator[Ancestor]:
-    """A tensor, what it is a view of, and so on."""
+def ancestors(edge: Edge | None, layout: Layout, first_sequence: int) -> Iterator[Ancestor]:
+    """A tensor, what it is a view of, and so on, as far as the trace made those views."""
     yield Ancestor(edge, layout)
     while edge and isinstance(record := edge[0], OpRecord) and isinstance(record.op, View):
+        if record.sequence < first_sequence:
+            return
         edge = record.edges[0]
         yield Ancestor(edge, record.layouts[0])

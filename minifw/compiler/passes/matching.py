@@ -139,7 +139,8 @@ class Match:
     # Judging
 
     def _ancestors(self, node: Node, index: int) -> Iterator[Ancestor]:
-        return ancestors(strong(node.input_edges[index]), node.inputs[index].layout)
+        edge, layout = strong(node.input_edges[index]), node.inputs[index].layout
+        return ancestors(edge, layout, self._tracer.first_sequence)
 
     def _is_watched(self, record: Record) -> bool:
         return bool(record.hooks) or record in self._watched

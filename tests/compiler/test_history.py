@@ -1,0 +1,178 @@
+"""Tensors that bring a history into a compiled call: hooks, `autograd.grad` and checkpoints."""
+
+import gc
+import weakref
+
+import pytest
+
+import minifw
+from minifw.autograd import Function, grad
+from minifw.utils.checkpoint import checkpoint
+from tests.compiler.twins import check, randn
+
+FALLS_BACK = "changes an argument's|recorded before the call"
+
+
+def leaf(seed=0):
+    return randn(4, seed=seed, requires_grad=True)
+
+
+def halved(gradient):
+    return gradient * 0.5
+
+
+def hooked(h, y):
+    h.register_hook(halved)
+    return (h * y).sum()
+
+
+def retained(h, y):
+    h.retain_grad()
+    return (h * y).sum()
+
+
+def differentiated(h, y):
+    return grad((h * y).sum(), h, create_graph=True)[0].square().sum()
+
+
+def after_reading(function):
+    """It ends a trace before it calls `function`."""
+    return lambda *tensors: (tensors[0].sum().item(), function(*tensors))[1]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("step", [hooked, retained, differentiated])
+def test_an_arguments_gradient_includes_its_uses_from_before_and_after_the_call(step, is_nested):
+    """In the first calls the arguments are unrelated, which a replay must not rely on."""
+
+    def scenario(compile):
+        f = compile(after_reading(compile(step))) if is_nested else compile(step)
+        for i in range(5):
+            x = leaf(i)
+            h = x.sin()
+            (f(h, (h if i > 1 else x).exp()) + h.cos().sum()).backward()
+            yield x.grad, h.grad if step is retained else None
+
+    check(scenario, warns=FALLS_BACK)
+
+
+def test_grad_of_the_only_computed_argument_is_replayed_until_it_has_a_hook():
+    def scenario(compile, hooks_from):
+        f = compile(lambda h: grad(h.sin().sum(), h)[0])
+        for i in range(4):
+            h = leaf(i) * 2
+            if i >= hooks_from:
+                h.register_hook(halved)
+            yield f(h)
+
+    check(lambda compile: scenario(compile, 4), traces=1)
+    check(lambda compile: scenario(compile, 2), warns=FALLS_BACK)
+
+
+def test_a_later_hook_on_a_computed_tensor_in_the_closure_is_run():
+    def scenario(compile):
+        h = leaf() * 2
+        f = compile(lambda x: grad((x * h).sum(), h)[0])
+        for i in range(4):
+            if i == 2:
+                h.register_hook(halved)
+            yield f(randn(4, seed=i))
+
+    check(scenario, warns=FALLS_BACK)
+
+
+def test_an_argument_that_retained_its_gradient_is_not_taken_for_one_with_a_hook():
+    def scenario(compile):
+        f = compile(retained)
+        for i in range(6):
+            h = leaf(i) * 2
+            _ = h.retain_grad() if i < 2 else h.register_hook(halved)
+            f(h, randn(4)).backward()
+            yield h.grad
+
+    check(scenario, warns=FALLS_BACK)
+
+
+@pytest.mark.parametrize("target", ["argument", "closure"])
+def test_an_argument_may_later_be_a_leaf_of_the_closure(target):
+    def scenario(compile):
+        w = leaf()
+        f = compile(lambda x: grad((x * w).sum(), x if target == "argument" else w)[0])
+        for i in range(5):
+            yield f(w if i > 1 else leaf(i + 1))
+
+    check(scenario, traces=3, eager_calls=1)
+
+
+def test_two_arguments_with_one_history_are_not_taken_for_any_two():
+    """A checkpoint's second run gets a new tensor for each of its arguments."""
+
+    def scenario(compile):
+        f, x, y = compile(lambda a, b: (a.sin() * b).sum()), leaf(1), leaf(2)
+        checkpoint(f, x, x).backward()
+        yield x.grad
+        f(x, y).backward()
+        yield x.grad, y.grad
+
+    check(scenario)
+
+
+def test_a_saved_leaf_has_the_grad_of_the_original():
+    def scenario(compile):
+        f = compile(lambda x: x.sin().sum().backward())
+
+        class Reentrant(Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x.sum()
+
+            @staticmethod
+            def backward(ctx, _):
+                with minifw.enable_grad():
+                    f(*ctx.saved_tensors)
+
+        for i in range(3):
+            Reentrant.apply(x := leaf(i)).backward()
+            yield x.grad
+
+    check(scenario, traces=1)
+
+
+def captures_an_argument(compile):
+    return compile(lambda x, memory: checkpoint(lambda u: (u * memory).sin(), x))
+
+
+def is_inside_a_checkpoint(compile):
+    f = compile(after_reading(lambda x, memory: (x * memory).sin()))
+    return lambda x, memory: checkpoint(lambda u: f(u * 2, memory), x)
+
+
+@pytest.mark.parametrize("build", [captures_an_argument, is_inside_a_checkpoint])
+def test_a_call_that_falls_back_leaves_a_history_that_a_checkpoint_can_repeat(build):
+    def scenario(compile):
+        f = build(compile)
+        for i in range(5):
+            x, y = leaf(i), leaf(i + 5)
+            f(x.cos(), y.exp()).sum().backward()
+            yield x.grad, y.grad
+
+    check(scenario, warns="eager")
+
+
+STEPS = {
+    "forward": minifw.sin,
+    "checkpoint": lambda x: checkpoint(minifw.sin, x),
+    "grad": lambda x: grad(x.sin().sum(), x, create_graph=True)[0],
+}
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize("name", STEPS)
+def test_a_recording_keeps_no_arguments_history_or_grad(name, is_computed):
+    f, x = minifw.compile(STEPS[name]), leaf()
+    f(x.exp() if is_computed else x).sum().backward()
+    gradient = weakref.ref(x.grad._storage)
+    del x
+    gc.collect()
+    assert gradient() is None and len(f._cache.recordings) == 1
