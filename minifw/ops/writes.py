@@ -7,7 +7,7 @@ time that they are used: see `TensorBase._current_edge`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minifw.core.dtypes import Number
 from minifw.core.layout import Layout, broadcast_shapes
@@ -285,9 +285,10 @@ def addcdiv_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number =
 
 def clamp_(input: Tensor, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     arithmetic.check_bounds("clamp_", input, min, max)
-    if min is not None and isinstance(max, TensorBase):
+    if min is not None and max is not None and any(isinstance(x, TensorBase) for x in (min, max)):
         # Of two writes, the first could round or wrap its result, or change `max`.
-        clamped = arithmetic.clamp(input.clone(), min, max)
+        operands: list[Any] = [input, min, max]
+        clamped = arithmetic.clamp(*(x.clone() if shares_memory(input, x) else x for x in operands))
         _check_result("clamp_", input, clamped._layout)
         return copy_(input, clamped)
     if min is not None:

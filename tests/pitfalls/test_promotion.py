@@ -60,4 +60,10 @@ def test_a_factor_of_no_dimensions_is_not_rounded_to_a_half_type(device):
 
 def test_clamping_in_place_does_not_wrap_between_its_bounds(device):
     x, low, high = (minifw.tensor([n], device=device) for n in (3, 200, 100))
-    assert x.to(minifw.int8).clamp_(low, high).item() == 100
+    assert [x.to(minifw.int8).clamp_(low, bound).item() for bound in (high, 100)] == [100, 100]
+
+
+def test_clamping_in_place_to_one_of_its_own_elements_has_a_gradient(device):
+    x = minifw.tensor([-3.0, 1, 5], device=device, requires_grad=True)
+    (y := x * 1).clamp_(x.new_tensor(-1), y[1]).sum().backward()
+    assert y.tolist() == [-1, 1, 1] and x.grad.tolist() == [0, 2, 0]
