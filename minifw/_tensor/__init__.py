@@ -194,6 +194,7 @@ class Tensor(OpMethods, TensorBase):
             raise RuntimeError(
                 f"only floating point and complex tensors can require grad, not {self.dtype}."
             )
+        self._give_back_leaf()
         leaf = self._own_leaf()
         leaf.accumulates = wanted
         self._edge, self._base = (leaf, 0) if wanted else None, None
@@ -238,8 +239,7 @@ class Tensor(OpMethods, TensorBase):
             raise RuntimeError(f"a tensor that requires grad cannot hold {values.dtype} data.")
         self._storage, self._layout, self._offset = values._storage, values._layout, values._offset
         self._base = None
-        if self._leaf is not None:
-            self._leaf.layout = self._layout
+        self._refit_leaf()
 
     def detach(self) -> Tensor:
         return self._alias() if self._is_watched else self.data
@@ -278,6 +278,17 @@ class Tensor(OpMethods, TensorBase):
         if self._leaf is None:
             self._leaf = Leaf(self._layout)
         return self._leaf
+
+    def _give_back_leaf(self) -> None:
+        """Before a change to it, which the tensor that it belongs to would not know of."""
+        if self._borrows_leaf:
+            self._leaf, self._borrows_leaf = None, False
+
+    def _refit_leaf(self) -> None:
+        """After a change of layout."""
+        self._give_back_leaf()
+        if self._leaf is not None:
+            self._leaf.layout = self._layout
 
     def _clear_grad(self, set_to_none: builtins.bool) -> None:
         if set_to_none:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from minifw._tensor import Tensor
 from minifw.compiler.passes.history import exits_of, records_behind
@@ -55,11 +55,27 @@ def _spent_edge() -> Edge:
     return SpentHistory([(Leaf(NO_ELEMENTS), 0)], [NO_ELEMENTS]), 0
 
 
+class Stub(Leaf):
+    """Where a template ends at an argument. Only a call's own record knows the way from there."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        super().__init__(NO_ELEMENTS)
+        self.sequence = -self.sequence  # older than the trace, as what it stands for is
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise RuntimeError(
+            "a Function's backward cannot use the .grad of a compiled function's argument, or call "
+            "backward() into it. Return that gradient instead, or leave the function uncompiled."
+        )
+
+    grad = property(_refuse, _refuse)
+
+
 def _cut_off(records: Sequence[Record], edges: Iterable[Edge]) -> None:
     """End a template at stubs, so that it keeps no argument's history or `.grad` alive."""
-    stubs: dict[Edge | None, Edge] = {edge: (Record((), ()), 0) for edge in edges}
-    for stub, _ in stubs.values():
-        stub.sequence = -stub.sequence  # older than the trace, as what it stands for is
+    stubs: dict[Edge | None, Edge] = {edge: (Stub(), 0) for edge in edges}
     for record in records:
         record.redirect(stubs)
 

@@ -32,14 +32,12 @@ def storages_to_pin(trace: Trace) -> Iterator[Storage]:
     tracer, writers = trace.tracer, trace.tracer.graph.writers
     counts = Counter(disguise.tensor._storage for disguise in trace.disguises)
     reached = {*trace.before.objects, *map(id, trace.grads_at_entry())}
-    histories = {tensor._edge for tensor in trace.before.tensors if tensor._edge}
     for disguise in trace.disguises:
         storage, slot = disguise.tensor._storage, disguise.slot
         twin = tracer.slots.get(storage)  # the same memory, reached another way
         is_shared = counts[storage] > 1 or trace.is_touched(twin)
         conflicts = (is_shared and writers[slot]) or (twin and writers[twin])
-        is_reached = id(disguise.tensor) in reached or disguise.edge in histories
-        if conflicts or is_reached or slot in tracer.pinned:
+        if conflicts or id(disguise.tensor) in reached or slot in tracer.pinned:
             yield storage
 
 

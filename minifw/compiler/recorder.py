@@ -53,6 +53,7 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
     backend = tracer.backend or backend_for("cpu")
     program = Program(graph, backend, arguments, tracer.feeds_for_replay())
     leaves = tracer.differentiated.union(tracer.grads) - {x.leaf for x in trace.disguises}
+    reached = {tensor._edge for tensor in trace.before.tensors}
     _let_go(trace, grads)
     return Recording(
         key=trace.arguments.key,
@@ -64,6 +65,7 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
         counted=tracer.counted,
         grads=grads,
         leaves=leaves,
+        shared_edges={number: x for number, x in enumerate(argument_edges) if x and x in reached},
         outputs=outputs,
         history=history,
         largest_copied=0 if tracer.owns_history else LARGEST_COPIED_RESULT,

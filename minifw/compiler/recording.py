@@ -15,7 +15,7 @@ from minifw.compiler.program import Program
 from minifw.compiler.trees import Structure, unflatten
 from minifw.core.backend import ALIGNMENT
 from minifw.core.storage import BorrowedStorage, Storage, overlap_unseen
-from minifw.core.tape import Leaf
+from minifw.core.tape import Edge, Leaf
 from minifw.core.tensor_base import wrap
 
 if TYPE_CHECKING:
@@ -86,6 +86,7 @@ class Recording:
     counted: Collection[Slot]  # those whose writes autograd must hear of: not through `.data`
     grads: list[GradUse]
     leaves: Collection[Leaf]  # those with gradients in the step that it took to be no argument's
+    shared_edges: dict[int, Edge]  # the arguments whose history it also reaches another way
     outputs: Outputs
     history: History | None
     largest_copied: int  # bytes, of a result
@@ -130,6 +131,9 @@ class Recording:
                 return "a .grad appeared, vanished or changed its layout"
         if changed := self.guards.first_failure():
             return f"{changed} changed"
+        for number, edge in self.shared_edges.items():
+            if tensors[number]._edge != edge:
+                return "an argument no longer shares its history with another tensor"
         if self._would_alias(tensors):
             return "an argument or a .grad shares memory with another tensor that the step uses"
         return None

@@ -155,7 +155,7 @@ def run_backward(
         if targets is not None:
             collect(record, grads, targets)
             needs = [x is not None and (x[0] in useful or x in targets) for x in record.edges]
-        elif type(record) is Leaf:
+        elif isinstance(record, Leaf):
             if grads[0] is not None and record.accumulates:
                 accumulation.add(record, grads[0], record in private and not record.hooks)
             return

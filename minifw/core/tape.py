@@ -50,8 +50,8 @@ class Saved:
             )
         edge = self.edge if self.output is None else (record, self.output)
         tensor = wrap(self.storage, self.layout, self.offset, edge)
-        if edge is not None and type(edge[0]) is Leaf:
-            tensor._leaf = edge[0]  # so it has the original's `.grad`
+        if edge is not None and isinstance(edge[0], Leaf):
+            tensor._leaf, tensor._borrows_leaf = edge[0], True
         return tensor
 
 

@@ -22,6 +22,7 @@ class TensorBase:
     _concrete: ClassVar[type[Tensor]]  # the subclass that ops return
 
     _unwatched = False  # true of `.data`, whose writes do not count
+    _borrows_leaf = False  # true of a saved leaf in backward, which has the original's `.grad`
 
     _storage: Storage
     _layout: Layout

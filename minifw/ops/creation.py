@@ -81,8 +81,7 @@ def blank_like(
     tensor._layout = input._layout.in_format("empty_like", memory_format)._replace(
         dtype=tensor.dtype
     )
-    if tensor._leaf is not None:
-        tensor._leaf.layout = tensor._layout
+    tensor._refit_leaf()
     return tensor
 
 

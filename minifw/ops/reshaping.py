@@ -26,8 +26,7 @@ def _relay(input: Tensor, view_of: Callable[..., Tensor], *settings: Any) -> Ten
     if not input.is_leaf:
         input._set_history(view._edge)
     input._layout = view._layout
-    if input._leaf is not None:
-        input._leaf.layout = view._layout
+    input._refit_leaf()
     return input
 
 

@@ -9,6 +9,7 @@ import minifw
 from minifw.autograd import Function, grad
 from minifw.utils.checkpoint import checkpoint
 from tests.compiler.twins import check, randn
+from tests.oracle import assert_close
 
 FALLS_BACK = "changes an argument's|recorded before the call"
 
@@ -117,26 +118,64 @@ def test_two_arguments_with_one_history_are_not_taken_for_any_two():
     check(scenario)
 
 
+def calling_back(action):
+    """A Function whose backward calls `action` with the tensor that it saved."""
+
+    class Square(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.square().sum()
+
+        @staticmethod
+        def backward(ctx, upstream):
+            (x,) = ctx.saved_tensors
+            gradient = 2 * x * upstream
+            with minifw.enable_grad():
+                action(x)
+            return gradient
+
+    return Square.apply
+
+
 def test_a_saved_leaf_has_the_grad_of_the_original():
     def scenario(compile):
-        f = compile(lambda x: x.sin().sum().backward())
-
-        class Reentrant(Function):
-            @staticmethod
-            def forward(ctx, x):
-                ctx.save_for_backward(x)
-                return x.sum()
-
-            @staticmethod
-            def backward(ctx, _):
-                with minifw.enable_grad():
-                    f(*ctx.saved_tensors)
-
+        square = calling_back(compile(lambda x: x.sin().sum().backward()))
         for i in range(3):
-            Reentrant.apply(x := leaf(i)).backward()
+            square(x := leaf(i)).backward()
+            assert_close(x.grad, 2 * x + x.cos())
             yield x.grad
 
     check(scenario, traces=1)
+
+
+@pytest.mark.parametrize(
+    "change", [minifw.Tensor.detach_, lambda x: setattr(x, "data", x.data.double())]
+)
+def test_a_change_to_a_saved_leaf_spares_the_original(change):
+    calling_back(change)(x := leaf()).backward()
+    assert_close(x.grad, 2 * x)
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize(
+    "action", [lambda x: x.sum().backward(), lambda x: x.grad, lambda x: setattr(x, "grad", None)]
+)
+def test_a_functions_backward_cannot_reach_the_grad_of_a_compiled_argument(action, is_computed):
+    y = minifw.compile(calling_back(action))(leaf() * 2 if is_computed else leaf())
+    with pytest.raises(RuntimeError, match="Return that gradient instead"):
+        y.backward()
+
+
+def test_a_checkpoint_may_pass_a_weight_that_the_function_also_reaches():
+    def scenario(compile):
+        w, other = minifw.nn.Parameter(randn(4)), leaf(1)
+        f = compile(lambda tied: (w.sin() * tied).sum())
+        for i in range(5):
+            (checkpoint(f, w) if i < 3 else f(other)).backward()
+            yield w.grad, other.grad
+
+    check(scenario, traces=3)
 
 
 def captures_an_argument(compile):
