@@ -124,8 +124,19 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         )
     if len(shape) == 1 or len(sizes) == 1 or (bias is not None and bias._layout.shape != sizes[:1]):
         result = matmul(x, weight.t())
-        return result if bias is None else result + bias
+        return result if bias is None else _with_bias(result, bias)
     return product(x, weight.t(), bias)
+
+
+def _with_bias(result: Tensor, bias: Tensor) -> Tensor:
+    """The bias may broadcast, but the result keeps its shape."""
+    total = result + bias
+    if total.numel() != result.numel():
+        raise RuntimeError(
+            f"linear: a bias of shape {tuple(bias.shape)} does not fit a result of shape "
+            f"{tuple(result.shape)}."
+        )
+    return total if total.shape == result.shape else total.view(result.shape)
 
 
 def _added(op: str, input: Tensor, result: Tensor, beta: Number, alpha: Number) -> Tensor:

@@ -67,10 +67,14 @@ PRODUCTS = [
             Sample(small(2, 3, 8), small(5, 8), t(5)),
             Sample(small(3, 8), small(8, 8)),
             Sample(small(4), small(5, 4), t(5)),
+            Sample(small(4), small(5, 4), t(1, 5)),
             Sample(small(3, 4), small(4)),
         ],
         FLOATS,
-        [refuses(RuntimeError, r"did you mean weight\.T", t(2, 3), t(3, 4))],
+        [
+            refuses(RuntimeError, r"did you mean weight\.T", t(2, 3), t(3, 4)),
+            refuses(RuntimeError, "bias of shape", t(1, 3), t(4, 3), t(2, 4)),
+        ],
     ),
     Entry(
         "einsum",
