@@ -272,6 +272,7 @@ class Tracer:
 
     def run_eagerly(self) -> None:
         """Launch what was recorded, and give memory to every tensor that is still alive."""
+        state.trace_dropped_at = next_sequence()
         graph, feeds, self.graph, self.feeds = self.graph, self.feeds, Graph(), {}
         nodes = list(graph)
         last_use = {place.slot: node for node in nodes for place in node.reads + node.writes}

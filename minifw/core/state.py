@@ -80,6 +80,7 @@ class _State(threading.local):
     grad_enabled = True
     autocast: Mapping[str, dtype] = {}  # device type -> half type; replaced, never changed
     tracer: Tracer | None = None
+    trace_dropped_at = -1  # the tape's sequence number when a trace last turned eager
     default_devices: tuple[DeviceLike, ...] = ("cpu",)  # the thread's own, then its `with` blocks'
     detects_anomalies = False
     draw: Callable[[Generator, Backend], tuple[Tensor, int]] | None = None  # see `checkpoint`

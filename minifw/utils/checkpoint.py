@@ -111,9 +111,10 @@ class Outline(NamedTuple):
     is_traced: bool | None  # a trace has other records than eager mode; None if it is mixed
 
     @staticmethod
-    def of(records: Sequence[Record], start: int) -> Outline:
+    def of(records: Sequence[Record], start: int, began: int) -> Outline:
+        """`start` is the sequence number at which the first run began, and `began` this one's."""
         steps = list(map(_step, records))
-        is_mixed = CompiledBackward in map(type, records)
+        is_mixed = state.trace_dropped_at > began or CompiledBackward in map(type, records)
         is_traced = None if is_mixed else state.tracer is not None
         return Outline(frozenset(exits_of(records, start)), steps, is_traced)
 
@@ -148,20 +149,25 @@ class Checkpoint(Record):
             flatten(self.function(*args, **kwargs), results)
         return results
 
-    def _counterparts(self, results: Sequence[Any]) -> dict[Record, Record]:
+    def _counterparts(self, results: Sequence[Any], began: int) -> dict[Record, Record]:
         """The second run's records for those that are held."""
         records = records_behind(list(_made(results, self.start).values()), self.start)
-        first, second = self.outline, Outline.of(records, self.start)
+        first, second = self.outline, Outline.of(records, self.start, began)
         are_alike = first.is_traced is second.is_traced is not None
-        if first.exits != second.exits or (
-            (are_alike or self.held) and first.steps != second.steps
-        ):
+        if first.exits != second.exits or (are_alike and first.steps != second.steps):
             raise RuntimeError(CHANGED)
+        if self.held and first.steps != second.steps:
+            raise RuntimeError(
+                "checkpoint: an inner value of the function is still held, and compile ran it in "
+                "one way in forward and in another in backward. Detach that value, or put compile "
+                "around the checkpoint instead of inside it."
+            )
         return {record: records[position] for record, position in self.held.items()}
 
     def backward(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+        began = next_sequence()
         results = self._run_again()
-        counterparts, edges = self._counterparts(results), filter(None, self.edges)
+        counterparts, edges = self._counterparts(results, began), filter(None, self.edges)
         ends = [(counterparts.get(record, record), output) for record, output in edges]
         pairs = zip(self.outputs, grads, strict=True)
         found = run_backward(
@@ -208,7 +214,7 @@ def _cut(record: Checkpoint, results: Sequence[Any]) -> tuple[list[_Link], list[
     """
     made = _made(results, record.start)
     records = records_behind(list(made.values()), record.start)
-    record.outline = Outline.of(records, record.start)
+    record.outline = Outline.of(records, record.start, record.start)
     links = [
         _Link(weakref.ref(user), weakref.ref(edge[0]), edge[1], layout)
         for user in records
