@@ -194,10 +194,12 @@ class Tensor(OpMethods, TensorBase):
             raise RuntimeError(
                 f"only floating point and complex tensors can require grad, not {self.dtype}."
             )
-        self._give_back_leaf()
+        if self._borrows_leaf:  # the original must not be frozen behind its back
+            self._leaf, self._borrows_leaf = None, False
         leaf = self._own_leaf()
         leaf.accumulates = wanted
-        self._edge, self._base = (leaf, 0) if wanted else None, None
+        self._edge = (leaf, 0) if wanted else None
+        self._base = self._base_edge = None
 
     def requires_grad_(self, requires_grad: builtins.bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -238,7 +240,7 @@ class Tensor(OpMethods, TensorBase):
         if self.requires_grad and not values.dtype.is_differentiable:
             raise RuntimeError(f"a tensor that requires grad cannot hold {values.dtype} data.")
         self._storage, self._layout, self._offset = values._storage, values._layout, values._offset
-        self._base = None
+        self._base = self._base_edge = None
         self._refit_leaf()
 
     def detach(self) -> Tensor:
@@ -279,15 +281,9 @@ class Tensor(OpMethods, TensorBase):
             self._leaf = Leaf(self._layout)
         return self._leaf
 
-    def _give_back_leaf(self) -> None:
-        """Before a change to it, which the tensor that it belongs to would not know of."""
-        if self._borrows_leaf:
-            self._leaf, self._borrows_leaf = None, False
-
     def _refit_leaf(self) -> None:
         """After a change of layout."""
-        self._give_back_leaf()
-        if self._leaf is not None:
+        if self._leaf is not None and not self._borrows_leaf:
             self._leaf.layout = self._layout
 
     def _clear_grad(self, set_to_none: builtins.bool) -> None:

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 from minifw._tensor import Tensor
+from minifw.compiler.guards import Guard, Guards
 from minifw.compiler.passes.history import exits_of, records_behind
 from minifw.compiler.places import Origin, Slot
 from minifw.compiler.program import Program
+from minifw.compiler.reach import Reach
 from minifw.compiler.recipes import Recipes
-from minifw.compiler.tracer import Tracer
+from minifw.compiler.tracing import Trace
 from minifw.core import dtypes
 from minifw.core.engine import run_backward
 from minifw.core.layout import Layout
@@ -39,6 +42,16 @@ def python_state_of(records: Sequence[Record]) -> dict[str, Any]:
     """All that the backward of the custom Functions among `records` starts from."""
     names = "function", "ctx"
     return {name: tuple(getattr(record, name, None) for record in records) for name in names}
+
+
+def _guards_on_contexts(records: Sequence[Record], before: Reach) -> list[Guard]:
+    """On the Python state that forward made for backward, of which all calls share one copy."""
+    older = {id(guard.holder) for guard in before.guards}
+    return [
+        guard
+        for guard in Reach(python_state_of(records)).guards
+        if id(guard.holder) not in older and type(guard.holder) is not MappingProxyType  # a class
+    ]
 
 
 class SpentHistory(Record):
@@ -104,13 +117,12 @@ class CompiledBackward(Record):
 class History:
     def __init__(
         self,
-        tracer: Tracer,
+        trace: Trace,
         edges: Mapping[int, Edge],
-        argument_edges: Sequence[Edge | None],
         compile_backward: Callable[..., Callable[..., Any]],
     ) -> None:
         """`edges` gives the history of each result that has one, by its position."""
-        start = tracer.first_sequence
+        tracer, start = trace.tracer, trace.tracer.first_sequence
         self._spent = [index for index, edge in edges.items() if is_spent(edge, start)]
         self._roots = {index: edge for index, edge in edges.items() if index not in self._spent}
         records = records_behind(list(self._roots.values()), start)
@@ -118,11 +130,19 @@ class History:
         self._recipes = Recipes(tracer, self._saved)
         self._lent = self._recipes.kept
         self.slots: set[Slot] = set(self._lent.values())
+        self._copies = [  # of memory that the caller has too
+            storage
+            for storage, slot in self._lent.items()
+            if slot.origin is Origin.ARGUMENT
+            or (slot.origin is Origin.STEP and slot in tracer.graph.results)
+        ]
+        self.guards = _guards_on_contexts(records, trace.before)
+        self._contexts = Guards(self.guards)
 
         inner = {edge for record in records for edge in record.edges}
         self.inner_outputs = {i for i, edge in enumerate(self._roots.values()) if edge in inner}
 
-        numbers = {edge: number for number, edge in enumerate(argument_edges) if edge}
+        numbers = {x.edge: number for number, x in enumerate(trace.disguises) if x.edge}
         self._sources = [numbers.get(edge, edge) for edge in exits_of(records, start)]
         _cut_off(records, numbers)
         self._exits = exits_of(records, start)
@@ -162,13 +182,25 @@ class History:
     ) -> Gradients:
         borrowers = {x: slot for x, slot in self._lent.items() if slot.origin is not Origin.OUTSIDE}
         with self._lock:
+            if changed := self._contexts.first_failure():
+                raise RuntimeError(
+                    f"a Function's backward has changed {changed}, which all calls of a compiled "
+                    "function share. Leave ctx as forward made it, or the function uncompiled."
+                )
             for saved in self._saved:  # the call's own record has checked the versions
                 saved.version = saved.storage.writes.watched
             try:
                 for storage, slot in borrowers.items():
                     lent = memory[slot]._storage
                     storage.owner, storage.pointer = lent.owner, lent.pointer
+                writes = self._writes_to_copies()
                 found = self._compiled(list(grads), tuple(needs))
+                if self._writes_to_copies() != writes:
+                    raise RuntimeError(
+                        "a Function's backward cannot write to a compiled function's argument or "
+                        "result, of which it has a copy. Keep that tensor in a buffer, or leave "
+                        "the function uncompiled."
+                    )
                 # A custom Function may hand on a saved tensor itself.
                 return [
                     x.clone() if x is not None and x._storage in borrowers else x for x in found
@@ -176,6 +208,9 @@ class History:
             finally:
                 for storage in borrowers:
                     storage.owner = None
+
+    def _writes_to_copies(self) -> int:
+        return sum(storage.writes.total for storage in self._copies)
 
     def _run_template(self, grads: Gradients, needs: Sequence[bool]) -> Gradients:
         pairs = zip(self._roots.values(), grads, strict=True)

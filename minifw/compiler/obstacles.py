@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from minifw._tensor import Tensor
-from minifw.compiler.arguments import has_attributes
 from minifw.compiler.backward import is_spent, python_state_of
 from minifw.compiler.guards import Guard, size_of
 from minifw.compiler.passes.history import records_behind
@@ -18,6 +17,7 @@ from minifw.compiler.tracing import Trace
 from minifw.core.generator import default_generator
 from minifw.core.storage import Storage, overlap_unseen
 from minifw.core.tape import Leaf
+from minifw.core.tensor_base import has_attributes
 
 
 def find_obstacle(trace: Trace) -> str | None:
@@ -124,6 +124,9 @@ def _in_escapes(trace: Trace) -> Iterator[str]:
     records = records_behind(list(trace.edges().values()), tracer.first_sequence)
     explained = {tensor._storage for tensor in trace.made + trace.grads_at_exit()}
     explained.update(saved.storage for record in records for saved in record.saved_tensors())
+    # The history also holds the leaves that the step made, as a gradient penalty does.
+    hidden = {x for x in records if isinstance(x, Leaf)} - {x._leaf for x in trace.made}
+    explained.update(x.stored_grad._storage for x in hidden if x.stored_grad is not None)
 
     def any_escaped() -> bool:
         return any(x.owner is None and x not in explained for x in list(tracer.slots))

@@ -39,8 +39,9 @@ def record(trace: Trace, compile_backward: Callable[..., Any]) -> Recording:
     edges, argument_edges = trace.edges(), [disguise.edge for disguise in trace.disguises]
     if edges:
         tracer.passes.merge_saved_repeats(tracer)
-    history = History(tracer, edges, argument_edges, compile_backward) if edges else None
+    history = History(trace, edges, compile_backward) if edges else None
     saved = history.slots if history else set()
+    guards += history.guards if history else ()
     graph.results.update(saved)
     grads = _grad_uses(trace, guards, saved)
     _optimise(tracer)

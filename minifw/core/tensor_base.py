@@ -64,12 +64,17 @@ class TensorBase:
 
     def _as_own(self) -> Self:
         """For a result whose base nobody else has: a view would lose its hooks to a write."""
-        self._base = None
+        self._base = self._base_edge = None
         return self
 
     def _alias(self, edge: Edge | None = None) -> Tensor:
         """The same elements with the given history."""
         return wrap(self._storage, self._layout, self._offset, edge)
+
+
+def has_attributes(tensor: Tensor) -> bool:
+    """Whether the user has set any on it."""
+    return any(not name.startswith("_") for name in vars(tensor))
 
 
 def wrap(storage: Storage, layout: Layout, offset: int = 0, edge: Edge | None = None) -> Tensor:

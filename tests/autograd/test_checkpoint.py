@@ -51,13 +51,14 @@ def test_gradients_and_later_draws_are_those_of_the_plain_model(mode, mixed, dev
     assert minifw.equal(later, usual)
 
 
-def test_inner_values_are_freed():
+@pytest.mark.parametrize("last", [minifw.sin, minifw.sum, minifw.mean, minifw.amax, minifw.t])
+def test_inner_values_are_freed(last):
     inner = []
 
     def function(x):
         y = x.exp()
         inner.append(weakref.ref(y._storage))
-        return y.sin()
+        return last(y.sin())
 
     x = minifw.ones(3, requires_grad=True)
     gc.disable()
@@ -124,6 +125,37 @@ def test_a_compiled_module_inside_draws_the_same_mask(in_place):
         x = minifw.ones(64, requires_grad=True)
         y = checkpoint(compiled, x)
         assert minifw.equal(y, *grad(y.sum(), x))
+
+
+@pytest.mark.filterwarnings("ignore:minifw.compile")
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_trace_that_turns_eager_is_no_change_of_work(is_inside):
+    layer, x = nn.Linear(4, 4), minifw.randn(3, 4, requires_grad=True)
+
+    def block(x):
+        y = layer(x).tanh()
+        assert not y.isnan().any()
+        return y
+
+    inner = minifw.compile(block, disable=not is_inside)
+    step = minifw.compile(lambda x: grad(checkpoint(inner, x).sum(), x), disable=is_inside)
+    for _ in range(4):
+        minifw.testing.assert_close(step(x), grad(block(x).sum(), x))
+
+
+def test_a_held_value_needs_both_runs_compiled_alike():
+    held, layer = [], nn.Linear(4, 4)
+
+    @minifw.compile
+    def block(x):
+        held.append(layer(x))
+        return held[-1].sin()
+
+    checkpoint(block, minifw.ones(3, 4)).sum().backward()
+    with pytest.warns(match="stays eager"):
+        y = checkpoint(block, minifw.ones(3, 4))
+    with pytest.raises(RuntimeError, match="Detach that value"):
+        y.sum().backward()
 
 
 def test_a_variable_or_mode_that_changed_is_an_error():

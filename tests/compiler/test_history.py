@@ -167,6 +167,121 @@ def test_a_functions_backward_cannot_reach_the_grad_of_a_compiled_argument(actio
         y.backward()
 
 
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize("is_result", [False, True])
+def test_a_functions_backward_cannot_write_to_what_the_caller_has(is_result, through_data):
+    square = calling_back(lambda x: (x.data if through_data else x.detach()).zero_())
+
+    def function(x):
+        saved = x @ x.new_ones(4, 4) if is_result else x
+        return square(saved), saved.detach()
+
+    with pytest.raises(RuntimeError, match="cannot write to a compiled function's"):
+        minifw.compile(function)(leaf())[0].backward()
+
+
+def scaling(spend):
+    """A Function whose backward uses up the factor that forward left on `ctx`."""
+
+    class Scale(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.factor, ctx.factors = 3.0, [3.0]
+            return x.sum() * 3
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return (upstream * spend(ctx)).expand(4)
+
+    return lambda x: Scale.apply(x)
+
+
+def halving(ctx):
+    ctx.factor /= 2
+    return ctx.factor * 2
+
+
+def deleting(ctx):
+    factor = ctx.factor
+    del ctx.factor
+    return factor
+
+
+@pytest.mark.parametrize("spend", [halving, deleting, lambda ctx: ctx.factors.pop()])
+def test_a_backward_that_changes_ctx_does_not_spoil_other_calls(spend):
+    f = minifw.compile(scaling(spend))
+    for _ in range(3):
+        assert grad(f(x := leaf()), x)[0].tolist() == [3] * 4
+    with pytest.raises(RuntimeError, match=r"has changed .*ctx"):
+        (f(leaf()) + f(leaf())).backward()
+
+
+@pytest.mark.filterwarnings("ignore:minifw.compile")
+def test_a_backward_may_change_what_ctx_shares_with_the_caller():
+    seen = []
+
+    class Noted(Function):
+        factor = 1
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.seen = seen
+            return x.sum()
+
+        @staticmethod
+        def backward(ctx, upstream):
+            ctx.seen.append(Noted.factor)
+            return upstream.expand(4) * Noted.factor
+
+    f, x = minifw.compile(lambda x: Noted.apply(x)), leaf()
+    total = f(x) + f(x)
+    Noted.factor = 2
+    assert grad(total, x)[0].tolist() == [4] * 4 and seen == [2, 2]
+
+
+def test_a_saved_parameter_keeps_its_attributes():
+    def scenario(compile):
+        w = minifw.nn.Parameter(randn(4))
+        w.total = minifw.zeros(4)
+        square = calling_back(lambda saved: saved.total.add_(isinstance(saved, type(w))))
+        f = compile(lambda x: square(w) * x)
+        for i in range(3):
+            f(minifw.ones(())).backward()
+            assert w.total.tolist() == [i + 1] * 4
+            yield w.grad
+
+    check(scenario, traces=1)
+
+
+def test_a_saved_leaf_with_new_data_still_has_the_grad_of_the_original():
+    def action(saved):
+        saved.data = saved.data.clone()
+        saved.grad = minifw.ones(4)
+
+    calling_back(action)(x := leaf()).backward()
+    assert_close(x.grad, 2 * x + 1)
+
+
+@pytest.mark.parametrize("returns_leaf", [False, True])
+def test_a_gradient_penalty_may_make_a_leaf_and_return_its_loss(returns_leaf):
+    def scenario(compile):
+        w = leaf()
+
+        @compile
+        def step(x):
+            w.grad, mixed = None, (x / 2).requires_grad_()
+            (slope,) = grad((mixed * w).tanh().sum(), mixed, create_graph=True)
+            loss = (slope.norm() - 1) ** 2
+            loss.backward()
+            return loss, mixed.requires_grad_(False) if returns_leaf else None
+
+        for i in range(4):
+            loss, mixed = step(randn(4, seed=i))
+            yield loss, w.grad, mixed.grad if returns_leaf else None
+
+    check(scenario, warns="keeps a tensor" if returns_leaf else None)
+
+
 def test_a_checkpoint_may_pass_a_weight_that_the_function_also_reaches():
     def scenario(compile):
         w, other = minifw.nn.Parameter(randn(4)), leaf(1)
