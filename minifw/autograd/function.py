@@ -11,7 +11,6 @@ from minifw.core.layout import broadcast_shapes
 from minifw.core.op import describe
 from minifw.core.state import Mode, state
 from minifw.core.tape import Edge, Gradients, Record, Saved
-from minifw.core.tensor_base import has_attributes
 
 
 class FunctionCtx:
@@ -20,7 +19,7 @@ class FunctionCtx:
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
         self._to_save: Sequence[Tensor | None] = ()
-        self._originals: dict[int, Tensor] = {}  # saved leaves that are more than their values
+        self._parameters: dict[int, Tensor] = {}  # by position: users keep attributes on them
         self._dirty: Sequence[Tensor] = ()
         self._constant: Sequence[Tensor] = ()
         self._materialize = True
@@ -44,8 +43,13 @@ class FunctionCtx:
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
-        record = self._record and self._record()
-        return tuple((record.unpack() | self._originals).values() if record else self._to_save)
+        if not (record := self._record and self._record()):
+            return tuple(self._to_save)
+        saved = record.unpack()
+        for position, parameter in self._parameters.items():
+            if _place_of(parameter) == _place_of(saved[position]):  # `.data =` may have moved it
+                saved[position] = parameter
+        return tuple(saved.values())
 
 
 class FunctionRecord(Record):
@@ -137,8 +141,8 @@ class Function:
             is_input = _among(x, args) and not _among(x, ctx._dirty)
             output = None if is_input else tracked.get(id(x))
             record.saved[position] = None if x is None else Saved(x, output)
-            if x is not None and output is None and x.is_leaf and _has_identity(x):
-                ctx._originals[position] = x
+            if x is not None and output is None and x.is_leaf and type(x) is not Tensor:
+                ctx._parameters[position] = x
         for index, x in enumerate(outputs):
             if id(x) in tracked and _among(x, ctx._dirty):
                 _note_write(x, (record, index))
@@ -154,8 +158,8 @@ def _among(value: Any, values: Sequence[Any]) -> bool:
     return any(value is other for other in values)
 
 
-def _has_identity(tensor: Tensor) -> bool:
-    return type(tensor) is not Tensor or has_attributes(tensor)
+def _place_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor._storage, tensor._layout, tensor._offset
 
 
 def _without_history(output: Any) -> Any:

@@ -17,7 +17,6 @@ from minifw.core.backend import ALIGNMENT
 from minifw.core.state import process, state, strided
 from minifw.core.storage import Storage
 from minifw.core.tape import Edge
-from minifw.core.tensor_base import has_attributes
 
 
 class Arguments:
@@ -77,6 +76,11 @@ class Arguments:
 def current_modes() -> tuple[Any, ...]:
     switches = strided._values(), process.numerics, process.gpu_index, state.default_devices[-1]
     return state.grad_enabled, (*switches, process.group), *state.autocast.items()
+
+
+def has_attributes(tensor: Tensor) -> bool:
+    """Whether the user has set any on it."""
+    return any(not name.startswith("_") for name in vars(tensor))
 
 
 def _can_be_copied(tensor: Tensor, pinned: Container[Storage]) -> bool:

@@ -46,10 +46,11 @@ def python_state_of(records: Sequence[Record]) -> dict[str, Any]:
 
 def _guards_on_contexts(records: Sequence[Record], before: Reach) -> list[Guard]:
     """On the Python state that forward made for backward, of which all calls share one copy."""
-    older = {id(guard.holder) for guard in before.guards}
+    older = {id(guard.holder) for guard in before.guards + before.random_sources}
+    kept = Reach(python_state_of(records))
     return [
         guard
-        for guard in Reach(python_state_of(records)).guards
+        for guard in kept.guards + kept.random_sources
         if id(guard.holder) not in older and type(guard.holder) is not MappingProxyType  # a class
     ]
 
@@ -184,8 +185,9 @@ class History:
         with self._lock:
             if changed := self._contexts.first_failure():
                 raise RuntimeError(
-                    f"a Function's backward has changed {changed}, which all calls of a compiled "
-                    "function share. Leave ctx as forward made it, or the function uncompiled."
+                    f"the backward of a Function or a checkpoint has changed {changed}, which "
+                    "forward made and all calls of a compiled function share. Leave that as it "
+                    "is, or the function uncompiled."
                 )
             for saved in self._saved:  # the call's own record has checked the versions
                 saved.version = saved.storage.writes.watched

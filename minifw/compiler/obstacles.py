@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from minifw._tensor import Tensor
+from minifw.compiler.arguments import has_attributes
 from minifw.compiler.backward import is_spent, python_state_of
 from minifw.compiler.guards import Guard, size_of
 from minifw.compiler.passes.history import records_behind
@@ -17,7 +18,6 @@ from minifw.compiler.tracing import Trace
 from minifw.core.generator import default_generator
 from minifw.core.storage import Storage, overlap_unseen
 from minifw.core.tape import Leaf
-from minifw.core.tensor_base import has_attributes
 
 
 def find_obstacle(trace: Trace) -> str | None:
@@ -56,7 +56,7 @@ def _in_arguments(trace: Trace) -> Iterator[str]:
 
 
 def _in_python_state(trace: Trace) -> Iterator[str]:
-    yield from (f"it can reach {thing}" for thing in trace.after.unguardable)
+    yield from (f"it can reach {thing}" for thing in trace.after.unguardable.values())
     for guard in trace.before.random_sources:
         if not guard.holds():
             yield f"it draws random numbers from {guard.path}"
@@ -114,8 +114,11 @@ def _in_history(trace: Trace) -> Iterator[str]:
         records = records_behind([edge], start)
         if any(record.hooks or isinstance(record, Leaf) for record in records):
             yield "the history of its result has a hook or a new leaf"
-        if not all(map(trace.is_constant, Reach(python_state_of(records)).tensors)):
+        kept = Reach(python_state_of(records))
+        if not all(map(trace.is_constant, kept.tensors)):
             yield "a Function keeps a tensor on ctx instead of calling save_for_backward"
+        for key in kept.unguardable.keys() - trace.before.unguardable.keys():
+            yield f"its backward can reach {kept.unguardable[key]}"
 
 
 def _in_escapes(trace: Trace) -> Iterator[str]:

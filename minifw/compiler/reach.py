@@ -127,7 +127,7 @@ class Reach:
         self.guards: list[Guard] = []
         self.tensors: list[Tensor] = []
         self.objects: dict[int, Any] = {}
-        self.unguardable: list[str] = []  # a description of each
+        self.unguardable: dict[int | str, str] = {}  # a description of each, by its id or name
         # These may change between calls, but a step that changes them cannot be replayed.
         self.random_sources: list[Guard] = []
         self._ran = ran
@@ -223,11 +223,11 @@ class Reach:
         elif isinstance(value, operator.attrgetter | operator.methodcaller):
             self._visit_getter(value, path)
         elif isinstance(value, random.SystemRandom | threading.local | contextvars.ContextVar):
-            self.unguardable.append(f"{path}, whose state is hidden")
+            self.unguardable[id(value)] = f"{path}, whose state is hidden"
         elif _is_random_source(value):
             self._note_random_source(value, path)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            self.unguardable.append(f"the iterator {path}")
+            self.unguardable[id(value)] = f"the iterator {path}"
         else:
             self._visit_contents(value, path)
             self._visit_instance(value, path)
@@ -261,9 +261,9 @@ class Reach:
         self._reflects |= names.reflects
         for name in sorted(names.globals):
             self._guard(entry_of, scope, name, name)
-        self.unguardable += (f"{x}()" for x in names.globals & DYNAMIC_SCOPE if x not in scope)
+        self.unguardable |= {x: f"{x}()" for x in names.globals & DYNAMIC_SCOPE if x not in scope}
         if "import_module" in code.co_names:
-            self.unguardable.append("import_module()")
+            self.unguardable["import_module"] = "import_module()"
         for statement in names.imports:
             modules = _imported(statement, scope.get("__package__"))
             self._unvisited += ((sys.modules.get(name), name) for name in modules)
@@ -309,7 +309,7 @@ class Reach:
             if array.dtype == object:
                 self._visit_contents(tuple(array.flat), path)
         elif array.flags.writeable:
-            self.unguardable.append(f"the large array {path}")
+            self.unguardable[id(array)] = f"the large array {path}"
 
     def _visit_contents(self, value: Any, path: str) -> None:
         if isinstance(value, enum.Enum):
@@ -320,7 +320,7 @@ class Reach:
             return
         self._guard(size_of, value, None, f"len({path})")
         if len(value) > LARGEST_GUARDED:
-            self.unguardable.append(f"the large {type(value).__name__} {path}")
+            self.unguardable[id(value)] = f"the large {type(value).__name__} {path}"
         elif isinstance(value, list | deque):
             for index in range(len(value)):
                 self._guard(operator.getitem, value, index, f"{path}[{index}]")

@@ -72,11 +72,6 @@ class TensorBase:
         return wrap(self._storage, self._layout, self._offset, edge)
 
 
-def has_attributes(tensor: Tensor) -> bool:
-    """Whether the user has set any on it."""
-    return any(not name.startswith("_") for name in vars(tensor))
-
-
 def wrap(storage: Storage, layout: Layout, offset: int = 0, edge: Edge | None = None) -> Tensor:
     tensor = object.__new__(TensorBase._concrete)
     tensor._storage = storage

@@ -136,7 +136,7 @@ def _with_bias(result: Tensor, bias: Tensor) -> Tensor:
             f"linear: a bias of shape {tuple(bias.shape)} does not fit a result of shape "
             f"{tuple(result.shape)}."
         )
-    return total if total.shape == result.shape else total.view(result.shape)
+    return total if total.shape == result.shape else total.view(result.shape)._as_own()
 
 
 def _added(op: str, input: Tensor, result: Tensor, beta: Number, alpha: Number) -> Tensor:

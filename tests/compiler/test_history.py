@@ -1,6 +1,7 @@
 """Tensors that bring a history into a compiled call: hooks, `autograd.grad` and checkpoints."""
 
 import gc
+import random
 import weakref
 
 import pytest
@@ -217,6 +218,26 @@ def test_a_backward_that_changes_ctx_does_not_spoil_other_calls(spend):
 
 
 @pytest.mark.filterwarnings("ignore:minifw.compile")
+@pytest.mark.parametrize(
+    ("make", "spend"), [(iter, next), (lambda _: random.Random(0), random.Random.random)]
+)
+def test_a_backward_may_draw_from_a_source_on_ctx(make, spend):
+    class Drawn(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.source = make([1.0, 2.0, 3.0])
+            return x.sum()
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return upstream.expand(4) * spend(ctx.source)
+
+    f, x = minifw.compile(lambda x: Drawn.apply(x)), leaf()
+    for _ in range(3):
+        assert_close(grad(f(x), x)[0], grad(Drawn.apply(x), x)[0])
+
+
+@pytest.mark.filterwarnings("ignore:minifw.compile")
 def test_a_backward_may_change_what_ctx_shares_with_the_caller():
     seen = []
 
@@ -251,6 +272,13 @@ def test_a_saved_parameter_keeps_its_attributes():
             yield w.grad
 
     check(scenario, traces=1)
+
+
+def test_a_saved_parameter_with_new_data_comes_back_as_forward_saw_it():
+    w = minifw.nn.Parameter(minifw.ones(4))
+    y = calling_back(lambda _: None)(w)
+    w.data = minifw.zeros(4)
+    assert grad(y, w)[0].tolist() == [2] * 4
 
 
 def test_a_saved_leaf_with_new_data_still_has_the_grad_of_the_original():
